@@ -1,0 +1,1 @@
+"""Dr. GRPO for small language models on one GPU."""

@@ -1,0 +1,2 @@
+# The defaults in config.py are this preset.
+{}

@@ -1,0 +1,47 @@
+"""What a stage hands back, and how it reports while it runs."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
+
+from pydantic import BaseModel
+
+
+class Figure(BaseModel):
+    """One row of headline.csv. A timing keeps the samples that its value is the median of."""
+
+    measure: str
+    workload: str
+    system: str
+    value: float
+    unit: str
+    samples: list[float] = []
+
+    @classmethod
+    def median(
+        cls, measure: str, workload: str, system: str, unit: str, samples: Sequence[float]
+    ) -> Self:
+        return cls(
+            measure=measure,
+            workload=workload,
+            system=system,
+            value=statistics.median(samples),
+            unit=unit,
+            samples=list(samples),
+        )
+
+
+class Outcome(BaseModel):
+    """A stage's findings. `skipped` holds the reason when it could not run on this machine."""
+
+    figures: list[Figure] = []
+    details: dict[str, Any] = {}
+    skipped: str | None = None
+
+
+class Tracker(Protocol):
+    """Receives live progress. The stage's own files stay the source of truth."""
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None: ...

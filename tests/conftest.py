@@ -1,0 +1,91 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+TINY = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def gsm8k_folder():
+    folder = Path(os.environ.get("GSM8K_FOLDER", Path(__file__).parents[2] / "shared" / "gsm8k"))
+    if not (folder / "train.jsonl").exists():
+        pytest.skip("no local GSM8K: set GSM8K_FOLDER to a folder with train.jsonl and test.jsonl")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """Makes a seeded random fp32 model of a family, with biases and norms that matter."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def make(family="qwen2", seed=0, **changes):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | changes))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.ndim == 1:
+                    parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        return model.eval()
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_model_folder(tiny_model, tmp_path_factory):
+    """A tiny Qwen2 on disk with Qwen's traits: two EOS ids, unused rows and sampling defaults."""
+    from tokenizers import pre_tokenizers
+    from transformers import GenerationConfig, Qwen2Tokenizer
+
+    pieces = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    pieces += sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Qwen2Tokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=[],
+        eos_token="<|im_end|>",
+        extra_special_tokens=["<|im_start|>"],
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    model = tiny_model()
+    model.generation_config = GenerationConfig(
+        eos_token_id=[2, 0],
+        pad_token_id=0,
+        do_sample=True,
+        top_k=20,
+        top_p=0.8,
+        temperature=0.7,
+        repetition_penalty=1.1,
+    )
+    folder = tmp_path_factory.mktemp("tiny-qwen2")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
