@@ -1,0 +1,7 @@
+"""The base of every group of settings: immutable, and strict about unknown keys."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
