@@ -1,0 +1,63 @@
+"""The local files that a task is read from, so that editing one reruns what depends on it."""
+
+import ast
+import sys
+from pathlib import Path
+
+from drgrpo.config.task import GENERATED, RewardConfig
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def data_files(data: str) -> list[Path]:
+    """The files behind the `data` setting: none for a hub name or the generator."""
+    path = Path(data).expanduser()
+    if data == GENERATED or not path.exists():
+        return []
+    if not path.is_dir():
+        return [path]
+    return sorted(
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() in DATA_SUFFIXES
+        and file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    )
+
+
+def reward_files(reward: RewardConfig) -> list[Path]:
+    """The reward functions' files, and those beside them that they import. Runs none of them."""
+    waiting = [
+        Path(entry.source).expanduser()
+        if entry.source.endswith(".py")
+        else _module_file(entry.source, [Path(), *map(Path, sys.path)])
+        for entry in reward.functions
+    ]
+    found: set[Path] = set()
+    while waiting:
+        file = waiting.pop()
+        if file is not None and file not in found and file.is_file():
+            found.add(file)
+            waiting += [_module_file(name, [file.parent]) for name in _imports(file)]
+    return sorted(found)
+
+
+def _module_file(module: str, folders: list[Path]) -> Path | None:
+    stem = module.replace(".", "/")
+    files = (folder / name for folder in folders for name in (f"{stem}.py", f"{stem}/__init__.py"))
+    return next((file for file in files if file.is_file()), None)
+
+
+def _imports(file: Path) -> list[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return []  # loading the function reports it
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module or ""
+            names += [module, *(f"{module}.{alias.name}".lstrip(".") for alias in node.names)]
+    return [name for name in names if name]

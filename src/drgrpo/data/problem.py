@@ -1,0 +1,38 @@
+"""One problem, and the file that holds a prepared split."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from drgrpo.errors import UserError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """`extra` holds the source's other columns, for prompt templates and reward functions."""
+
+    question: str
+    answer: str
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "answer", str(self.answer))  # Problem("2 + 2?", 4) is natural
+
+
+def save_split(path: Path, problems: Iterable[Problem]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for problem in problems:
+            row = {"format": FORMAT, **asdict(problem)}
+            file.write(json.dumps(row, default=str) + "\n")
+
+
+def read_split(path: Path) -> list[Problem]:
+    with path.open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in file]
+    if any(row["format"] > FORMAT for row in rows):
+        raise UserError(f"{path} was written by a newer drgrpo: upgrade, or rerun prepare_data")
+    return [Problem(row["question"], row["answer"], row["extra"]) for row in rows]
