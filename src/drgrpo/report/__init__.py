@@ -1,0 +1,1 @@
+"""The evidence of a run: records, W&B, the audit and the HTML page. Imports no torch."""

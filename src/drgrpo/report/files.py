@@ -1,0 +1,58 @@
+"""Hashing, reading and writing the files of a run."""
+
+import hashlib
+import json
+import lzma
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of a JSON value, whatever its key order and spacing."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Leaves out hidden files and logs, which may still grow after a stage has ended."""
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.is_file() and not hidden and path.suffix != ".log":
+            yield path
+
+
+def hash_folder(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in files_under(folder)}
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, even after a kill or on a full disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Reads JSON Lines, or the compressed copy that an export keeps. No file gives no rows."""
+    packed = path.with_name(f"{path.name}.xz")
+    if path.exists():
+        content = path.read_bytes()
+    elif packed.exists():
+        content = lzma.decompress(packed.read_bytes())
+    else:
+        return []
+    # Split as bytes: str.splitlines would also cut at a U+2028 inside a completion.
+    return [json.loads(line) for line in content.splitlines() if line.strip()]
