@@ -17,6 +17,7 @@ class RolloutConfig(Section):
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt | None = None
     top_p: Share = 1.0
+    revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
 class UpdateConfig(Section):
@@ -34,5 +35,6 @@ class UpdateConfig(Section):
 
 class TrainConfig(Section):
     validate_every: PositiveInt = 25
-    checkpoint_every: PositiveInt = 50
+    checkpoint_every: PositiveInt = 100
     keep_checkpoints: PositiveInt = 2
+    max_minutes: PositiveFloat | None = None

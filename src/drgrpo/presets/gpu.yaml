@@ -1,2 +1,2 @@
-# The defaults in config.py are this preset.
+# The defaults in config/ are this preset.
 {}

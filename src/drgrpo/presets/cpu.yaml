@@ -1,0 +1,19 @@
+# A small model on short generated problems, sized for 10 minutes on two cores.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: generated
+steps: 20
+dataset:
+  validation_size: 32
+  test_size: 128
+prompt:
+  system: ""
+  template: "{question}"
+rollout:
+  prompts: 4
+  group_size: 8
+  max_new_tokens: 32
+update:
+  learning_rate: 2.0e-5
+  micro_batch_tokens: 1024
+evaluation:
+  max_new_tokens: 48
