@@ -1,18 +1,18 @@
 """The settings of a whole run. The defaults are the `gpu` preset."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.section import Section
 from drgrpo.config.task import DatasetConfig, EvaluationConfig, PromptConfig, RewardConfig
 from drgrpo.config.training import RolloutConfig, TrainConfig, UpdateConfig
+
+RESULTS = Path("results")
+REFERENCE_RUN = "reference"
 
 
 class WandbConfig(Section):
@@ -21,15 +21,22 @@ class WandbConfig(Section):
     mode: Literal["auto", "offline", "disabled"] = "auto"
 
 
+class SweepConfig(Section):
+    seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0, 1)
+    settings: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+
+
 class Config(Section):
     preset: Literal["gpu", "cpu", "article"] = "gpu"
-    run: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")] = "gpu"
+    run: str = "gpu"
     model: str = "Qwen/Qwen2.5-0.5B-Instruct"
     model_revision: str | None = None
     data: str = "openai/gsm8k"
     steps: PositiveInt = 300
     seed: NonNegativeInt = 0
     kernels: Literal["cute", "torch"] = "cute"
+    gpu: str | None = None
+    container: str = "containers/drgrpo.sif"
 
     dataset: DatasetConfig = DatasetConfig()
     prompt: PromptConfig = PromptConfig()
@@ -40,6 +47,16 @@ class Config(Section):
     evaluation: EvaluationConfig = EvaluationConfig()
     bench: BenchConfig = BenchConfig()
     wandb: WandbConfig = WandbConfig()
+    sweep: SweepConfig = SweepConfig()
+
+    @field_validator("run")
+    @classmethod
+    def _names_a_folder_of_its_own(cls, run: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}", run):
+            raise ValueError("use up to 120 letters, digits, dots, dashes and underscores")
+        if run.lower() == REFERENCE_RUN:
+            raise ValueError("that folder holds the committed measurements; choose another name")
+        return run
 
     def folder(self, stage: str) -> Path:
-        return Path("results") / self.run / stage
+        return RESULTS / self.run / stage

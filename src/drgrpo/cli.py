@@ -1,0 +1,104 @@
+"""The `drgrpo` command. It parses and dispatches; heavy imports wait for the command that runs."""
+
+import errno
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from drgrpo.config.load import from_arguments, load_config
+from drgrpo.config.schema import REFERENCE_RUN, RESULTS
+from drgrpo.errors import UserError
+from drgrpo.workflow.jobs import Run
+from drgrpo.workflow.runs import find_run
+from drgrpo.workflow.stages import STAGES
+
+app = typer.Typer(
+    help="Train a small language model with Dr. GRPO, and audit the result.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as steps=10 update.kl=0.04."),
+]
+ConfigFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--configfile", help="A YAML file of settings, which KEY=VALUE overrides."),
+]
+Upstream = Annotated[
+    bool,
+    typer.Option("--upstream", help="Run whatever is out of date, up to and including this stage."),
+]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
+
+
+def _stage_command(stage: str) -> Callable[..., None]:
+    def command(
+        settings: Settings = None, files: ConfigFiles = None, upstream: Upstream = False
+    ) -> None:
+        from drgrpo.workflow.runner import run_job, run_with_upstream
+
+        job = Run(from_arguments(settings or (), files or ()))[stage]
+        (run_with_upstream if upstream else run_job)(job)
+
+    return command
+
+
+for _name, _stage in STAGES.items():
+    app.command(_name, help=_stage.summary, rich_help_panel="Stages")(_stage_command(_name))
+
+
+@app.command("config")
+def show_config(settings: Settings = None, files: ConfigFiles = None) -> None:
+    """Print every setting, as a stage would see it."""
+    config = load_config(from_arguments(settings or (), files or ()))
+    print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), end="")
+
+
+@app.command()
+def audit(run: RunName) -> None:
+    """Check a run's hashes and recompute its headline figures. Needs no GPU."""
+    from drgrpo.report.audit import examine
+
+    folder = find_run(run)
+    findings = examine(folder)
+    print(*findings.notes, *findings.faults, sep="\n")
+    if findings.faults:
+        raise UserError(f"{folder} fails its audit")
+    print(f"{folder} passes its audit")
+
+
+@app.command()
+def publish(run: RunName) -> None:
+    """Upload a run that was made offline to W&B."""
+    from drgrpo.report.publish import publish
+
+    print("Uploaded:", ", ".join(publish(find_run(run))) or "nothing new")
+
+
+@app.command()
+def keep(
+    run: RunName,
+    to: Annotated[Path, typer.Option(help="Where the copy goes.")] = RESULTS / REFERENCE_RUN,
+) -> None:
+    """Copy a run's small records to where they can be committed."""
+    from drgrpo.report.export import export
+
+    print(*export(find_run(run), to), sep="\n")
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        sys.exit(f"drgrpo: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        sys.exit(f"drgrpo: cannot use {error.filename or 'the disk'}: {error.strerror}")

@@ -1,0 +1,142 @@
+"""From a preset, files and KEY=VALUE pairs to a checked Config."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from drgrpo.config.schema import Config
+from drgrpo.errors import UserError
+from drgrpo.gpu import gpu_name
+
+PRESETS = Path(__file__).parents[1] / "presets"
+
+
+def load_config(overrides: Mapping[str, Any]) -> Config:
+    """The preset, then `overrides`, whose keys may be nested or dotted (`update.kl`)."""
+    overrides = merge({}, overrides)
+    gpu = overrides["gpu"] if "gpu" in overrides else gpu_name()
+    preset = overrides.get("preset", "gpu" if gpu else "cpu")
+    presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    if preset not in presets:
+        raise UserError(f"preset={preset}: choose one of {', '.join(presets)}")
+    settings = merge(read_settings(PRESETS / f"{preset}.yaml"), {"preset": preset, "gpu": gpu})
+    try:
+        return Config.model_validate(merge({"run": preset} | settings, overrides))
+    except ValidationError as error:
+        raise UserError("; ".join(map(_describe, error.errors()))) from None
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with `changes` laid over it, group by group."""
+    merged = dict(base)
+    for key, value in changes.items():
+        name, dot, rest = str(key).partition(".")
+        if dot:
+            value = {rest: value}
+        if isinstance(value, Mapping) and _is_group(name):
+            below = merged.get(name)
+            merged[name] = {
+                **(below if isinstance(below, Mapping) else {}),
+                **{field: _none_if_null(item) for field, item in value.items()},
+            }
+        else:
+            merged[name] = _none_if_null(value)
+    return merged
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict | None):
+        raise UserError(f"{path} must hold settings, one `key: value` a line")
+    return settings or {}
+
+
+def from_arguments(pairs: Sequence[str], files: Sequence[Path] = ()) -> dict[str, Any]:
+    """The overrides on a command line: the files in order, then the KEY=VALUE pairs."""
+    overrides: dict[str, Any] = {}
+    for path in files:
+        overrides = merge(overrides, read_settings(path))
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise UserError(f"{pair!r} is not a setting: write KEY=VALUE, such as steps=10")
+        overrides = merge(overrides, {key: _parse(key, text)})
+    return overrides
+
+
+def to_arguments(overrides: Mapping[str, Any]) -> list[str]:
+    """The KEY=VALUE pairs that `from_arguments` reads back."""
+    return [
+        f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for key, value in merge({}, overrides).items()
+    ]
+
+
+def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Every setting under its dotted name."""
+    for name, value in settings.items():
+        if _is_group(name):
+            yield from ((f"{name}.{field}", item) for field, item in value.items())
+        else:
+            yield name, value
+
+
+def _default(key: str) -> Any:
+    value: Any = Config()
+    for name in key.split("."):
+        value = dict(value).get(name) if hasattr(value, "model_dump") else None
+    return value
+
+
+def _is_group(name: str) -> bool:
+    return hasattr(_default(name), "model_dump")
+
+
+def _none_if_null(value: Any) -> Any:
+    """Snakemake hands nested --config values over as strings."""
+    return None if value == "null" else value
+
+
+def _parse(key: str, text: str) -> Any:
+    """Text stays text for pydantic to convert, unless the setting holds several values."""
+    if isinstance(_default(key), str | int | float | None):
+        return text
+    with suppress(ValueError):
+        return json.loads(text)
+    with suppress(yaml.YAMLError):
+        return yaml.load(text, yaml.BaseLoader)
+    return text
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"unknown setting {key}{_suggestion(key)}"
+    reason = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":
+        reason = "this is a group of settings, so give it keys and values"
+    if error["type"] == "value_error" and isinstance(error["input"], Mapping):
+        return f"{key}: {reason}" if key else reason
+    return f"{key}={error['input']!r}: {reason[0].lower()}{reason[1:]}"
+
+
+def _suggestion(key: str) -> str:
+    """Also finds a right name in the wrong group, such as `learning_rate` at the top."""
+    defaults = Config().model_dump()
+    known = [*defaults, *dict(flatten(defaults))]
+    by_last_part = {name.rpartition(".")[2]: name for name in reversed(known)}
+    moved = difflib.get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.85 if moved else 0.7)
+    guesses = close or [by_last_part[name] for name in moved]
+    return f" (did you mean {guesses[0]}?)" if guesses else ""

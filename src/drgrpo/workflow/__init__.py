@@ -1,0 +1,1 @@
+"""The stages, what each depends on, and how one is run. Shared by the Snakefile and the CLI."""

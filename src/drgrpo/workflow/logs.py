@@ -1,0 +1,50 @@
+"""A stage's messages go to the terminal and to its log file."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from drgrpo.errors import UserError
+from drgrpo.progress import console
+
+PACKAGES = ("drgrpo", "drgrpo_kernels")
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints above the progress bar, and never reads a model's text as markup."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed terminal must not end a run
+            console.out(self.format(record), highlight=False)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    file = logging.FileHandler(path, encoding="utf-8")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    terminal = ConsoleHandler()
+    terminal.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    attached = [(name, handler) for name in PACKAGES for handler in (file, terminal)]
+    attached += [("py.warnings", file), ("py.warnings", terminal), ("transformers", file)]
+    for name in PACKAGES:
+        logging.getLogger(name).setLevel(logging.INFO)
+        logging.getLogger(name).propagate = False  # some libraries give the root a handler
+    for name, handler in attached:
+        logging.getLogger(name).addHandler(handler)
+    logging.captureWarnings(True)
+    try:
+        yield
+    except BaseException as error:
+        # To the file alone: the command line reports it on the terminal.
+        trace = None if isinstance(error, UserError) else (type(error), error, error.__traceback__)
+        file.handle(logging.LogRecord("drgrpo", logging.ERROR, "", 0, error, None, trace))
+        raise
+    finally:
+        logging.captureWarnings(False)
+        for name in PACKAGES:
+            logging.getLogger(name).propagate = True
+        for name, handler in attached:
+            logging.getLogger(name).removeHandler(handler)
+        with suppress(OSError):
+            file.close()

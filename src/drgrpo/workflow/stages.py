@@ -1,0 +1,137 @@
+"""Every stage: its function, and the stages, settings and code that its results depend on.
+
+A stage also depends on whatever the stages that it needs depend on.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stage:
+    summary: str
+    function: str  # imported only when the stage runs
+    needs: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()  # single keys or whole groups
+    sources: tuple[str, ...] = ()  # files and folders, as paths of packages
+
+    @property
+    def uses_gpu(self) -> bool:
+        return "gpu" in self.settings
+
+
+MODEL = ("model", "model_revision")
+DEVICE = ("gpu", "kernels")
+
+KERNELS = ("drgrpo_kernels", "drgrpo/kernel_stages.py", "drgrpo/rollout/backend.py")
+ENGINE = ("drgrpo_kernels", "drgrpo/model", "drgrpo/rollout")
+GRADING = ("drgrpo/answers.py", "drgrpo/grading.py")
+UPDATE = ("drgrpo/objective.py", "drgrpo/train")
+TIMING = ("drgrpo/bench",)
+
+STAGES = {
+    "prepare_data": Stage(
+        "Read, check and split the problems.",
+        "drgrpo.data.prepare:prepare_data",
+        settings=("data", "dataset", "prompt", *MODEL),  # the tokenizer counts over-long prompts
+        sources=("drgrpo/data", "drgrpo/answers.py", "drgrpo/prompts.py"),
+    ),
+    "build_kernels": Stage(
+        "Compile the CuTe DSL kernels for the model's shape. Needs no GPU.",
+        "drgrpo.kernel_stages:build_kernels",
+        settings=(*MODEL, *DEVICE),
+        sources=(*KERNELS, "drgrpo/model/shape.py"),
+    ),
+    "verify_kernels": Stage(
+        "Check the kernels against fp64 on this GPU.",
+        "drgrpo.kernel_stages:verify_kernels",
+        needs=("build_kernels",),
+        settings=DEVICE,
+    ),
+    "microbench": Stage(
+        "Time the kernels alone, against SDPA and the hardware's limits.",
+        "drgrpo.bench.micro:microbench",
+        needs=("verify_kernels",),
+        settings=(*DEVICE, "bench"),
+        sources=(*TIMING, *ENGINE),
+    ),
+    "time_baseline": Stage(
+        "Time rollouts that use none of our kernels.",
+        "drgrpo.bench.stages:time_baseline",
+        settings=("gpu", "bench"),
+        sources=TIMING,
+    ),
+    "time_fused": Stage(
+        "Time rollouts and training steps with our kernels.",
+        "drgrpo.bench.stages:time_fused",
+        needs=("verify_kernels",),
+        settings=(*DEVICE, "bench"),
+        sources=(*TIMING, *ENGINE, *UPDATE, "drgrpo/integration"),
+    ),
+    "compare_peers": Stage(
+        "Time vLLM, TRL and generate_batch on the same workloads.",
+        "drgrpo.bench.stages:compare_peers",
+        settings=("gpu", "bench"),
+        sources=TIMING,
+    ),
+    "train": Stage(
+        "Train the model, carrying on from its last checkpoint.",
+        "drgrpo.train.stage:train",
+        needs=("prepare_data", "verify_kernels"),
+        settings=(
+            *MODEL,
+            *DEVICE,
+            *("steps", "seed", "prompt", "reward", "rollout", "update", "train"),
+        ),
+        sources=(
+            *ENGINE,
+            *UPDATE,
+            *GRADING,
+            "drgrpo/evaluate/sampling.py",
+            "drgrpo/prompts.py",
+            "drgrpo/rewards.py",
+            "drgrpo/user_rewards.py",
+        ),
+    ),
+    "evaluate": Stage(
+        "Score the model on the test split, before and after training.",
+        "drgrpo.evaluate.stage:evaluate",
+        needs=("prepare_data", "verify_kernels", "train"),
+        settings=(
+            *MODEL,
+            *DEVICE,
+            "seed",
+            "prompt",
+            "reward.marker",
+            "reward.checker",
+            "evaluation",
+        ),
+        sources=("drgrpo/evaluate",),
+    ),
+    "report": Stage(
+        "Write headline.csv, the plots and the HTML report.",
+        "drgrpo.report.stage:report",
+        needs=(
+            *("prepare_data", "build_kernels", "verify_kernels", "train", "evaluate"),
+            *("microbench", "time_baseline", "time_fused"),
+        ),
+        sources=("drgrpo/report",),
+    ),
+    "sweep": Stage(
+        "Summarise the runs over sweep.seeds and sweep.settings.",
+        "drgrpo.workflow.comparison:sweep",
+        settings=("sweep",),
+        sources=("drgrpo/workflow/comparison.py", "drgrpo/workflow/curves.py"),
+    ),
+    "ablation": Stage(
+        "Summarise the runs of Dr. GRPO and of GRPO over sweep.seeds.",
+        "drgrpo.workflow.comparison:ablation",
+        settings=("sweep.seeds",),
+        sources=("drgrpo/workflow/comparison.py", "drgrpo/workflow/curves.py"),
+    ),
+}
+
+# Settings inside those groups that change no result.
+WITHOUT_EFFECT = ("train.checkpoint_every", "train.keep_checkpoints")
+COMPARISONS = ("sweep", "ablation")
+# The `ragged` workload has these stages time the trained model on the prepared problems.
+TIME_ROLLOUTS = ("time_baseline", "time_fused", "compare_peers")
