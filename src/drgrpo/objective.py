@@ -24,8 +24,9 @@ def completion_mask(tokens: Tensor, eos_ids: Sequence[int] | int) -> Tensor:
 
 def group_advantages(rewards: Tensor) -> Tensor:
     """rewards[B, G] -> each reward less the mean of its group."""
+    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     # The mean of equal floats need not equal them. After this shift a tied group is exactly zero.
-    shifted = (rewards - rewards[:, :1]).to(torch.promote_types(rewards.dtype, torch.float32))
+    shifted = rewards - rewards[:, :1]
     return shifted - shifted.mean(dim=1, keepdim=True)
 
 
