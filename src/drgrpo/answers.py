@@ -11,7 +11,6 @@ from fractions import Fraction
 from typing import Literal
 
 Marker = Literal["hashes", "boxed", "tags"]
-MARKERS: dict[Marker, str] = {"hashes": "####", "boxed": "\\boxed", "tags": "<answer>"}
 LONGEST_ANSWER = 256  # characters
 
 _MARKER = re.compile(

@@ -23,6 +23,7 @@ class DatasetConfig(Section):
     subset: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
+    encoding: str | None = None
     decimal_mark: Literal[".", ","] | None = None
     validation_size: PositiveInt = 256
     test_size: PositiveInt = 256

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,20 @@ class Problem:
 def save_split(path: Path, problems: Iterable[Problem]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for problem in problems:
-            row = {"format": FORMAT, **asdict(problem)}
+            row = {
+                "format": FORMAT,
+                "question": problem.question,
+                "answer": problem.answer,
+                "extra": problem.extra,
+            }
             file.write(json.dumps(row, default=str) + "\n")
 
 
-def read_split(path: Path) -> list[Problem]:
-    with path.open(encoding="utf-8") as file:
-        rows = [json.loads(line) for line in file]
-    if any(row["format"] > FORMAT for row in rows):
-        raise UserError(f"{path} was written by a newer drgrpo: upgrade, or rerun prepare_data")
-    return [Problem(row["question"], row["answer"], row["extra"]) for row in rows]
+def is_saved(row: dict[str, Any]) -> bool:
+    return isinstance(row.get("format"), int) and isinstance(row.get("extra"), dict)
+
+
+def from_saved(row: dict[str, Any], where: object) -> Problem:
+    if row["format"] > FORMAT:
+        raise UserError(f"{where} was written by a newer drgrpo: upgrade to read it")
+    return Problem(row["question"], row["answer"], row["extra"])

@@ -1,0 +1,119 @@
+"""Reads one file of problems, in any supported format."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from drgrpo.config.task import DatasetConfig
+from drgrpo.data.columns import Row, candidates, to_problems
+from drgrpo.data.delimited import delimited_rows
+from drgrpo.data.limits import check_size
+from drgrpo.data.problem import Problem
+from drgrpo.data.text import read_text
+from drgrpo.errors import UserError
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+def read_problems(
+    path: str | os.PathLike[str], config: DatasetConfig | None = None
+) -> list[Problem]:
+    """Every problem of a JSON Lines, JSON, CSV, TSV or Parquet file, in order."""
+    file = Path(path).expanduser()
+    config = config or DatasetConfig()
+    try:
+        check_size(file, size=file.stat().st_size)
+        return to_problems(_rows(file, config), file, config)
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror or error}") from None
+
+
+def _rows(path: Path, config: DatasetConfig) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    text = read_text(path, config.encoding)
+    if not text or text.isspace():
+        return iter([])
+    if suffix in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _json_rows(text, path, config)
+    return iter(delimited_rows(text, path, config))
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet  # slow to import, and most runs do without it
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            about = file.metadata
+            unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+            check_size(path, size=unpacked, problems=about.num_rows)
+            rows = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", row
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _json_rows(text: str, path: Path, config: DatasetConfig) -> Iterator[Row]:
+    for line, value in _json_values(text, path):
+        where = f"{path}, line {line}"
+        if isinstance(value, dict):
+            value = _unwrap(value, where, config)
+        items = enumerate(value, 1) if isinstance(value, list) else [(0, value)]
+        for number, item in items:
+            place = f"{where}, item {number}" if number else where
+            if not isinstance(item, dict):
+                raise UserError(f"{place}: expected an object with a question and an answer")
+            yield place, item
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level value and its line. JSON Lines, an array and joined objects all are this."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+    line, start, end = 1, 0, 0
+    while (gap := BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A broken line of JSON Lines is only noticed on a later one.
+            broken = line if re.match(r'\{ *"', text[start : start + 8]) else error.lineno
+            raise UserError(f"{path}, line {broken}: not valid JSON ({error.msg})") from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {line}: {error}") from None
+        yield line, value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError(f"an object repeats one of its keys {list(found)!s:.200}; keep one")
+    return found
+
+
+def _unwrap(value: dict[str, Any], where: str, config: DatasetConfig) -> Any:
+    """The rows of {"data": [...]} or of a table stored by column. A single row passes through."""
+    if questions := candidates(value, "question", config):
+        first = value[questions[0]]
+        if isinstance(first, dict) and all(isinstance(column, dict) for column in value.values()):
+            return [{name: column.get(key) for name, column in value.items()} for key in first]
+        if isinstance(first, list) and all(
+            isinstance(column, list) and len(column) == len(first) for column in value.values()
+        ):
+            rows = zip(*value.values(), strict=True)
+            return [dict(zip(value, row, strict=True)) for row in rows]
+        return value
+    tables = [
+        name
+        for name, rows in value.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    ]
+    if len(tables) > 1:
+        raise UserError(f"{where}: holds several tables, {tables}; give each a file in one folder")
+    return value[tables[0]] if tables else value

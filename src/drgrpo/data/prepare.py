@@ -1,0 +1,102 @@
+"""The prepare_data stage: from the `data` setting to three checked, disjoint splits."""
+
+import hashlib
+import json
+import logging
+from typing import Any
+
+from drgrpo.answers import as_number
+from drgrpo.config import Config
+from drgrpo.config.task import PromptConfig
+from drgrpo.data.problem import Problem, from_saved, save_split
+from drgrpo.data.sources import Splits, read_source
+from drgrpo.data.splits import SPLITS, complete, separate
+from drgrpo.errors import UserError
+from drgrpo.prompts import prompt_lengths, prompt_text
+from drgrpo.results import Outcome
+
+log = logging.getLogger(__name__)
+
+
+def prepare_data(config: Config) -> Outcome:
+    source = read_source(config.data, config.dataset)
+    splits, repeats = separate(
+        source.splits, key=lambda problem: " ".join(prompt_text(problem, config.prompt).split())
+    )
+    splits = complete(splits, config.dataset)
+
+    from drgrpo.model.loading import load_tokenizer  # after the checks: it imports torch
+
+    tokenizer = load_tokenizer(config.model, config.model_revision)
+    too_long = {}
+    for name in SPLITS:
+        fitting = _that_fit(splits[name], name, tokenizer, config.prompt)
+        too_long[name], splits[name] = len(splits[name]) - len(fitting), fitting
+
+    folder = config.folder("prepare_data")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in SPLITS:
+        save_split(folder / f"{name}.jsonl", splits[name])
+    counts = {name: len(splits[name]) for name in SPLITS}
+    log.info("%s: %s", config.data, ", ".join(f"{n:,} {name}" for name, n in counts.items()))
+    return Outcome(
+        details={
+            "data": config.data,
+            "revision": source.revision,
+            "content_hash": content_hash(source.splits),
+            "counts": counts,
+            **repeats,
+            "too_long": too_long,
+            "text_answers": _count_text_answers(splits),
+        }
+    )
+
+
+def load_split(config: Config, split: str) -> list[Problem]:
+    path = config.folder("prepare_data") / f"{split}.jsonl"
+    if not path.is_file():
+        raise UserError(f"{path} is missing: run prepare_data first, with the same `run`")
+    with path.open(encoding="utf-8") as file:
+        try:
+            return [from_saved(json.loads(line), path) for line in file]
+        except (json.JSONDecodeError, KeyError):
+            raise UserError(f"{path} is damaged: run prepare_data again") from None
+
+
+def content_hash(splits: Splits) -> str:
+    """Of the questions and answers as read, so it is the same whatever the file format."""
+    digest = hashlib.sha256()
+    for name in sorted(splits):
+        for problem in splits[name]:
+            digest.update(json.dumps([name, problem.question, problem.answer]).encode())
+    return digest.hexdigest()
+
+
+def _that_fit(
+    problems: list[Problem], split: str, tokenizer: Any, config: PromptConfig
+) -> list[Problem]:
+    if not problems:
+        raise UserError(f"every {split} problem is also in the test split: check `data`")
+    lengths = prompt_lengths(problems, tokenizer, config)
+    fitting = [p for p, n in zip(problems, lengths, strict=True) if n <= config.max_tokens]
+    if len(fitting) < len(problems):
+        report = (
+            f"{len(problems) - len(fitting)} of {len(problems)} {split} prompts are over "
+            f"{config.max_tokens} tokens, the longest {max(lengths)}"
+        )
+        if not fitting:
+            raise UserError(f"{report}: raise prompt.max_tokens")
+        log.warning("%s. They are left out: raise prompt.max_tokens to keep them", report)
+    return fitting
+
+
+def _count_text_answers(splits: Splits) -> int:
+    texts = [p.answer for split in splits.values() for p in split if as_number(p.answer) is None]
+    if texts:
+        log.warning(
+            "%d answers are not numbers, such as %r. The builtin reward.checker compares them as "
+            "text; math_verify compares mathematics",
+            len(texts),
+            texts[0][:60],
+        )
+    return len(texts)

@@ -1,0 +1,1 @@
+"""Accuracy on the test split, and its uncertainty."""

@@ -1,0 +1,87 @@
+"""Scores from the kept completions alone, never from stored grades, so an audit can use them."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from drgrpo.answers import as_number, find_number, marked_text
+from drgrpo.errors import UserError
+from drgrpo.evaluate.intervals import paired, pass_at, wilson
+from drgrpo.grading import is_right
+
+FORMAT = 1
+GRADINGS = ("strict", "lenient")
+Row = Mapping[str, Any]
+
+
+def regrade(row: Row) -> tuple[bool, bool]:
+    """The strict and the lenient grade of a row's completion."""
+    if row.get("format", FORMAT) > FORMAT:
+        raise UserError("these completions were written by a newer drgrpo: upgrade to read them")
+    checker, marker = row.get("checker", "builtin"), row.get("marker", "hashes")
+    lenient = is_right(row["completion"], row["answer"], checker, None)
+    return lenient and is_right(row["completion"], row["answer"], checker, marker), lenient
+
+
+def summarise(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any]:
+    """Accuracies, gains and intervals, in percent."""
+    problems = [[(row["question"], row["answer"]) for row in rows] for rows in (before, after)]
+    if not before or problems[0] != problems[1]:
+        raise UserError("before and after must answer the same problems: run evaluate again")
+    old, new = _grades(before), _grades(after)
+    return {
+        "problems": len(before),
+        "before": _scores(before, old),
+        "after": _scores(after, new),
+        "gain": {grading: _gain(old[grading], new[grading]) for grading in GRADINGS},
+        "breakdown": _breakdown(before, old["lenient"], new["lenient"]),
+    }
+
+
+def _grades(rows: Sequence[Row]) -> dict[str, Sequence[bool]]:
+    return dict(zip(GRADINGS, zip(*map(regrade, rows), strict=True), strict=True))
+
+
+def _scores(rows: Sequence[Row], grades: dict[str, Sequence[bool]]) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    for grading, right in grades.items():
+        low, high = wilson(sum(right), len(rows))
+        scores[grading] = {"accuracy": 100 * fmean(right), "low": 100 * low, "high": 100 * high}
+    scores["finished"] = 100 * fmean(row["finished"] for row in rows)
+    scores["mean_tokens"] = fmean(row["tokens"] for row in rows)
+    if ks := rows[0].get("pass_at"):
+        counts = [
+            (sum(regrade({**row, "completion": s})[1] for s in row["samples"]), len(row["samples"]))
+            for row in rows
+        ]
+        scores["pass_at"] = {
+            str(k): 100 * fmean(pass_at(k, *count) for count in counts) for k in ks
+        }
+    return scores
+
+
+def _gain(old: Sequence[bool], new: Sequence[bool]) -> dict[str, float]:
+    changes = [b - a for a, b in zip(old, new, strict=True)]
+    low, high = paired(changes.count(1), changes.count(-1), len(changes))
+    return {"points": 100 * fmean(changes), "low": 100 * low, "high": 100 * high}
+
+
+def _breakdown(
+    before: Sequence[Row], old: Sequence[bool], new: Sequence[bool]
+) -> dict[str, dict[str, float]]:
+    """The lenient gain, split by how the untrained model's completion ended."""
+    changes: dict[str, list[int]] = {"cut_off": [], "unformatted": [], "formatted": []}
+    for row, was, now in zip(before, old, new, strict=True):
+        changes[_ending(row)].append(now - was)
+    return {
+        ending: {"problems": len(group), "points": 100 * sum(group) / len(before)}
+        for ending, group in changes.items()
+    }
+
+
+def _ending(row: Row) -> str:
+    if not row["finished"]:
+        return "cut_off"
+    text, marker = row["completion"], row.get("marker", "hashes")
+    find = marked_text if as_number(row["answer"]) is None else find_number
+    return "unformatted" if find(text, marker) is None else "formatted"

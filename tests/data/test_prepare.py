@@ -1,0 +1,123 @@
+import json
+
+import pytest
+
+from drgrpo.config import Config
+from drgrpo.data import Problem
+from drgrpo.data.prepare import content_hash, load_split, prepare_data
+from drgrpo.data.problem import save_split
+from drgrpo.data.splits import SPLITS
+from drgrpo.errors import UserError
+from drgrpo.evaluate.stage import GSM8K_TEST_HASH
+
+
+@pytest.fixture
+def prepare(tiny_model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(data, **settings):
+        config = Config(model=str(tiny_model_folder), data=str(data), **settings)
+        details = prepare_data(config).details
+        return {name: load_split(config, name) for name in SPLITS}, details
+
+    return run
+
+
+def write(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in rows))
+    return path
+
+
+def numbered(start, stop):
+    return [(f"What is {n}?", n) for n in range(start, stop)]
+
+
+def assert_disjoint(splits):
+    questions = [problem.question for split in splits.values() for problem in split]
+    assert len(set(questions)) == len(questions)
+
+
+def test_gsm8k_keeps_its_whole_test_split_and_validates_on_train(prepare, gsm8k_folder):
+    splits, details = prepare(gsm8k_folder, prompt={"max_tokens": 2048})
+    assert details["counts"] == {"train": 7217, "validation": 256, "test": 1319}
+    assert details["text_answers"] == 0
+    assert content_hash({"test": splits["test"]}) == GSM8K_TEST_HASH
+    assert_disjoint(splits)
+
+
+def test_generated_splits_have_their_sizes(prepare):
+    sizes = {"generated_train_size": 300, "validation_size": 40, "test_size": 50}
+    splits, details = prepare("generated", dataset=sizes)
+    assert details["counts"] == {"train": 300, "validation": 40, "test": 50}
+    assert_disjoint(splits)
+    assert prepare("generated", dataset=sizes | {"validation_size": 9})[0]["test"] == splits["test"]
+
+
+def test_one_file_is_split_by_the_data_seed_alone(prepare, tmp_path):
+    path = write(tmp_path / "all.jsonl", numbered(0, 100))
+    splits, details = prepare(path)
+    assert details["counts"] == {"train": 80, "validation": 10, "test": 10}
+    assert_disjoint(splits)
+    assert prepare(path, seed=7)[0] == splits
+    assert prepare(path, dataset={"seed": 7})[0]["validation"] != splits["validation"]
+    write(path, reversed(numbered(0, 100)))
+    assert set(prepare(path)[0]["test"]) == set(splits["test"])
+
+
+def test_the_content_hash_follows_the_problems_not_the_format(prepare, tmp_path):
+    table = tmp_path / "all.csv"
+    table.write_text("Problem;Answer\n" + "".join(f"{q};{a}\n" for q, a in numbered(0, 9)))
+    same = write(tmp_path / "same.jsonl", numbered(0, 9))
+    other = write(tmp_path / "other.jsonl", [*numbered(0, 8), ("What is 8?", 9)])
+    hashes = [prepare(path)[1]["content_hash"] for path in (table, same, other)]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_repeats_and_overlap_leave_train_and_are_reported(prepare, tmp_path, caplog):
+    write(tmp_path / "d/train.jsonl", [*numbered(0, 20), ("What  is 1?", 1), ("What is 2?", 5)])
+    write(tmp_path / "d/test.jsonl", [*numbered(17, 22), ("What is 21?", 21)])
+    splits, details = prepare(tmp_path / "d")
+    assert details["duplicates"] == {"train": 1, "test": 1}
+    assert details["conflicts"] == {"train": 1, "test": 0}
+    assert details["overlap"] == {"train": 3, "test": 0}
+    assert sorted(int(p.answer) for p in splits["train"] + splits["validation"]) == [*range(17)]
+    assert len(splits["test"]) == 6
+    assert "3 train problems are also in a held-out split" in caplog.text
+
+
+def test_problems_that_differ_only_in_a_prompted_column_are_no_repeats(prepare, tmp_path):
+    problems = [Problem("Add these.", 2 * n, {"terms": [n, n]}) for n in range(10)]
+    save_split(tmp_path / "sums.jsonl", problems)
+    splits, _ = prepare("sums.jsonl", prompt={"template": "{question} {extra.terms}"})
+    assert sorted(p.extra["terms"][0] for s in splits.values() for p in s) == [*range(10)]
+
+
+def test_long_prompts_are_left_out_and_reported_never_cut(prepare, tmp_path, caplog):
+    write(tmp_path / "d/train.jsonl", numbered(0, 20))
+    write(tmp_path / "d/test.jsonl", [*numbered(20, 22), ("x" * 600, 1)])
+    splits, details = prepare(tmp_path / "d")
+    assert details["too_long"] == {"train": 0, "validation": 0, "test": 1}
+    assert [problem.answer for problem in splits["test"]] == ["20", "21"]
+    assert "1 of 3 test prompts are over 512 tokens" in caplog.text
+    with pytest.raises(UserError, match=r"18 of 18 train .* prompt\.max_tokens"):
+        prepare(tmp_path / "d", prompt={"max_tokens": 5})
+
+
+def test_too_few_problems_are_refused(prepare, tmp_path):
+    with pytest.raises(UserError, match="only 2 distinct problems"):
+        prepare(write(tmp_path / "few.jsonl", numbered(0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(None, "run prepare_data first"), ('{"format": 2}', "newer"), ('{"form', "damaged")],
+)
+def test_an_unusable_split_is_explained(text, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = Config().folder("prepare_data")
+    folder.mkdir(parents=True)
+    if text:
+        (folder / "test.jsonl").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        load_split(Config(), "test")

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+
+import pytest
+
+from drgrpo.errors import UserError
+from drgrpo.evaluate.scores import summarise
+
+
+def row(completion, finished=True, **more):
+    cells = {"question": "q", "answer": "4", "completion": completion, "tokens": 3}
+    return cells | {"finished": finished} | more
+
+
+BEFORE = [row("so 2 +", finished=False), row("It is 5"), row("#### 4"), row("#### 3"), row("4")]
+AFTER = [row("#### 4"), row("#### 4"), row("#### 9"), row("#### 3"), row("#### 4")]
+
+
+def test_reports_both_gradings_and_their_gains():
+    summary = summarise(BEFORE, AFTER)
+    assert summary["before"]["strict"]["accuracy"] == pytest.approx(20)
+    assert summary["before"]["lenient"]["accuracy"] == pytest.approx(40)
+    assert summary["before"]["finished"] == pytest.approx(80)
+    assert summary["after"]["lenient"] == pytest.approx(
+        {"accuracy": 60, "low": 23.07, "high": 88.24}, abs=0.01
+    )
+    assert summary["gain"]["strict"]["points"] == pytest.approx(40)
+    assert summary["gain"]["lenient"]["points"] == pytest.approx(20)
+
+
+def test_splits_the_gain_by_how_the_first_completion_ended():
+    assert summarise(BEFORE, AFTER)["breakdown"] == {
+        "cut_off": {"problems": 1, "points": 20},
+        "unformatted": {"problems": 2, "points": 20},
+        "formatted": {"problems": 2, "points": -20},
+    }
+
+
+def test_pairing_finds_a_gain_that_overlapping_intervals_hide():
+    before, after = ([row(f"#### {4 if i < n else 0}") for i in range(200)] for n in (100, 112))
+    summary = summarise(before, after)
+    assert summary["after"]["lenient"]["low"] < summary["before"]["lenient"]["high"]
+    assert summary["gain"]["lenient"]["low"] > 0
+
+
+def test_stored_grades_are_ignored():
+    forged = [old | {"strict": True, "lenient": True} for old in AFTER]
+    assert summarise(BEFORE, forged) == summarise(BEFORE, AFTER)
+
+
+def test_a_row_is_graded_by_its_own_marker():
+    rows = [row(r"\boxed{4}", marker="boxed"), row("#### 4", marker="boxed")]
+    assert summarise(rows, rows)["after"]["strict"]["accuracy"] == 50
+
+
+def test_pass_at_k_is_graded_from_the_samples():
+    rows = [row("", pass_at=[1, 4], samples=["4", "1", "2", "3"])]
+    assert summarise(rows, rows)["after"]["pass_at"] == {"1": 25, "4": 100}
+
+
+def test_refuses_other_problems_and_newer_rows():
+    with pytest.raises(UserError, match="same problems"):
+        summarise(BEFORE, AFTER[1:])
+    with pytest.raises(UserError, match="newer"):
+        summarise([row("4")], [row("4", format=2)])
+
+
+def test_an_audit_needs_no_torch():
+    code = "import sys, drgrpo.evaluate.scores, drgrpo.data; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

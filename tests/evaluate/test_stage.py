@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from drgrpo.config import Config
+from drgrpo.data.prepare import load_split, prepare_data
+from drgrpo.errors import UserError
+from drgrpo.evaluate.scores import summarise
+from drgrpo.evaluate.stage import evaluate
+from drgrpo.prompts import encode_prompts
+
+CAP = 6
+
+
+@pytest.fixture
+def config(tiny_model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = Config(
+        model=str(tiny_model_folder),
+        data="generated",
+        kernels="torch",
+        dataset={"test_size": 5, "validation_size": 2, "generated_train_size": 4},
+        prompt={"template": "{question}", "chat": False},
+        evaluation={"max_new_tokens": CAP},
+    )
+    prepare_data(config)
+    return config
+
+
+def put_trained(config, model):
+    folder = config.folder("train") / "model"
+    shutil.copytree(config.model, folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def kept(config, name):
+    lines = (config.folder("evaluate") / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def test_keeps_each_models_greedy_answer_to_every_test_problem(config, tiny_model):
+    trained = put_trained(config, tiny_model(seed=1))
+    outcome = evaluate(config)
+
+    problems = load_split(config, "test")
+    before, after = kept(config, "before"), kept(config, "after")
+    assert [row["question"] for row in after] == [problem.question for problem in problems]
+    assert outcome.details == summarise(before, after)
+    assert [(figure.measure, figure.system) for figure in outcome.figures] == [
+        ("accuracy", "before"),
+        ("accuracy", "after"),
+    ]
+    assert before != after
+    if torch.cuda.is_available():
+        return  # there the engine runs in bf16, where a random model's near-ties flip
+
+    tokenizer = AutoTokenizer.from_pretrained(config.model)
+    for folder, rows in ((config.model, before), (trained, after)):
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        for prompt, row in zip(
+            encode_prompts(problems, tokenizer, config.prompt), rows, strict=True
+        ):
+            tokens = model.generate(
+                torch.tensor([prompt]),
+                max_new_tokens=CAP,
+                do_sample=False,
+                repetition_penalty=1.0,
+                eos_token_id=[0, 2],
+                suppress_tokens=list(range(len(tokenizer), model.config.vocab_size)),
+            )[0, len(prompt) :]
+            assert row["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
+            assert row["tokens"] == len(tokens)
+
+
+def test_pass_at_k_keeps_its_samples(config, tiny_model):
+    put_trained(config, tiny_model())
+    settings = config.evaluation.model_copy(update={"pass_at": (1, 3)})
+    details = evaluate(config.model_copy(update={"evaluation": settings})).details
+    assert list(details["after"]["pass_at"]) == ["1", "3"]
+    assert all(len(set(row["samples"])) == 3 for row in kept(config, "after"))
+    assert kept(config, "before") == kept(config, "after")  # the same weights and seed
+
+
+def test_needs_a_model_trained_from_the_configured_one(config, tiny_model):
+    with pytest.raises(UserError, match="run train first"):
+        evaluate(config)
+    put_trained(config, tiny_model(num_hidden_layers=1))
+    with pytest.raises(UserError, match="another `model`"):
+        evaluate(config)
