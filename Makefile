@@ -10,7 +10,11 @@ TORCH ?= torch==$(if $(GPU),2.11.0,2.13.0)
 BIN := $(CURDIR)/.venv/bin
 IN_VENV := PATH="$(BIN):$$PATH"
 
-.PHONY: reproduce test lint
+IMAGE ?= drgrpo
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
+MODELS := $(or $(HF_HOME),$(CACHE)/huggingface)
+
+.PHONY: reproduce test lint image docker sif lock
 
 reproduce: .venv/installed
 	$(IN_VENV) snakemake reproduce --cores $(CORES) $(ARGS)
@@ -24,6 +28,31 @@ lint: .venv/installed-dev
 	$(IN_VENV) mypy
 	$(IN_VENV) snakemake --lint
 	$(IN_VENV) snakefmt --check Snakefile workflow/rules
+
+image:
+	docker build --file containers/Dockerfile --tag $(IMAGE) .
+
+# As the caller, in the checkout, so that results and caches stay the caller's own.
+docker: image
+	mkdir -p "$(CACHE)" "$(MODELS)"
+	docker run --rm --init $$(test -t 0 && echo -it) $(if $(GPU),--gpus all) \
+	    --user "$$(id -u):$$(id -g)" --env HOME=/tmp --volume "$(CURDIR):/project" \
+	    --volume "$(CACHE):/cache" --env XDG_CACHE_HOME=/cache \
+	    --volume "$(MODELS):/models" --env HF_HOME=/models \
+	    $(if $(wildcard $(HOME)/.netrc),--volume "$(HOME)/.netrc:/tmp/.netrc:ro") \
+	    --env WANDB_API_KEY --env HF_TOKEN --env CUDA_VISIBLE_DEVICES \
+	    --env DRGRPO_COMMIT="$$(git describe --always --abbrev=40 --dirty --exclude '*')" \
+	    $(IMAGE) reproduce --cores $(CORES) $(ARGS)
+
+sif: image
+	apptainer build --force containers/drgrpo.sif docker-daemon://$(IMAGE):latest
+
+# Needs uv. The oldest Python that we support, so that the lock suits the newer ones too.
+lock:
+	uv pip compile --quiet --generate-hashes --no-annotate --extra math \
+	    --python-version 3.11 --python-platform x86_64-manylinux_2_34 \
+	    --custom-compile-command "make lock" --output-file containers/requirements.txt \
+	    pyproject.toml containers/requirements.in
 
 # The marks are written last, so an interrupted installation starts again.
 .venv/installed: pyproject.toml

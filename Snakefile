@@ -7,14 +7,7 @@ import re
 
 from drgrpo.workflow.plan import Plan
 
-plan = Plan(config, targets=workflow.dag_settings.targets if workflow.dag_settings else ())
-
-if workflow.is_main_process:
-    plan.forget_void_stamps()
-
-# A rule's `gpu=1` keeps nothing apart until there is a total.
-if "gpu" not in workflow.global_resources:
-    workflow.register_resource("gpu", 1)
+plan = Plan(config, workflow)
 
 
 container: plan.config.container

@@ -62,6 +62,19 @@ def show_config(settings: Settings = None, files: ConfigFiles = None) -> None:
 
 
 @app.command()
+def doctor(settings: Settings = None, files: ConfigFiles = None) -> None:
+    """Check that this machine can make a run with these settings."""
+    config = load_config(from_arguments(settings or (), files or ()))
+    from drgrpo.doctor import examine
+
+    statuses = set()
+    for subject, status, text in examine(config):
+        print(f"{status:5} {subject:8} {text}", flush=True)
+        statuses.add(status)
+    raise typer.Exit(int("FAIL" in statuses))
+
+
+@app.command()
 def audit(run: RunName) -> None:
     """Check a run's hashes and recompute its headline figures. Needs no GPU."""
     from drgrpo.report.audit import examine

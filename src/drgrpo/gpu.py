@@ -7,14 +7,27 @@ from functools import cache
 @cache
 def gpu_name() -> str | None:
     """The first GPU that CUDA_VISIBLE_DEVICES leaves visible, or None."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
+    driver = _driver()
     device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
     failed = (
-        driver.cuInit(0)
+        driver is None
+        or driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
     )
     return None if failed else name.value.decode()
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None with no driver."""
+    driver, version = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None

@@ -2,6 +2,7 @@
 
 import logging
 
+from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
 from drgrpo.report.records import read_record
@@ -11,17 +12,17 @@ from drgrpo.workflow.stamps import Stamp, read_stamp
 log = logging.getLogger(__name__)
 
 
-def check_gpu(job: Job) -> None:
-    """The job was keyed by `config.gpu`, which on a cluster is the user's word for another node."""
-    planned, found = job.config.gpu, gpu_name()
+def check_gpu(config: Config, who: str) -> None:
+    """Keys are made from `config.gpu`, which on a cluster is the user's word for another node."""
+    planned, found = config.gpu, gpu_name()
     if planned and not found:
         raise UserError(
-            f"{job.name} is set up for gpu={planned} but sees no GPU: "
+            f"{who} is set up for gpu={planned} but sees no GPU: "
             "check `nvidia-smi` and CUDA_VISIBLE_DEVICES where it runs, or drop the gpu setting"
         )
     if found and not (planned and planned.lower() in found.lower()):
         raise UserError(
-            f"{job.name} is set up for gpu={planned or 'null'} but sees {found}: "
+            f"{who} is set up for gpu={planned or 'null'} but sees {found}: "
             f"set gpu='{found}', or hide the card with CUDA_VISIBLE_DEVICES="
         )
     if found:
@@ -30,7 +31,7 @@ def check_gpu(job: Job) -> None:
         if not torch.cuda.is_available():
             raise UserError(
                 f"torch {torch.__version__} cannot use the {found}: install a CUDA build that "
-                "suits the driver (see `drgrpo doctor`), or hide it with CUDA_VISIBLE_DEVICES="
+                "suits the driver, or hide it with CUDA_VISIBLE_DEVICES="
             )
 
 

@@ -27,7 +27,7 @@ def of_files(files: Iterable[Path]) -> str:
 
 def source_files(sources: Iterable[str]) -> list[Path]:
     """The files under paths such as `drgrpo/data`, wherever the package is installed."""
-    files = set()
+    files: set[Path] = set()
     for source in sources:
         package, _, inner = source.partition("/")
         spec = find_spec(package)
@@ -52,4 +52,4 @@ def _is_source(file: Path) -> bool:
 @cache
 def _of_content(file: Path, changed: int) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

@@ -72,7 +72,7 @@ class Job:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Every setting and user's file that shapes the results, here or upstream."""
-        settings = {}
+        settings: dict[str, Any] = {}
         for job in self.needs:
             if job.run is self.run:
                 settings |= job.settings

@@ -1,10 +1,14 @@
 """What the Snakefile needs, so that its rules hold no logic."""
 
+import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from drgrpo.errors import UserError
+from drgrpo.workflow.apptainer import apptainer_environment
 from drgrpo.workflow.jobs import Job, Run
 from drgrpo.workflow.stages import COMPARISONS
 from drgrpo.workflow.stamps import remove_stamps
@@ -13,29 +17,36 @@ from drgrpo.workflow.stamps import remove_stamps
 class Plan:
     """The run that was configured, and the runs of its sweep and its ablation."""
 
-    def __init__(self, overrides: Mapping[str, Any], targets: Collection[str]) -> None:
-        try:
+    def __init__(self, overrides: Mapping[str, Any], workflow: Any) -> None:
+        targets = workflow.dag_settings.targets if workflow.dag_settings else ()
+        with _without_traceback():
             self.run = Run(overrides, targets)
             self.jobs = {
                 (job.config.run, job.name): job
                 for last in self.run.values()
                 for job in last.with_upstream()
             }
-        except UserError as error:
-            sys.exit(f"drgrpo: {error}")  # Snakemake would wrap an exception in a traceback
-        self.config = self.run.config
-        self.gpus = 1 if self.config.gpu else 0
+            self.config = self.run.config
+            self.gpus = 1 if self.config.gpu else 0
+            self._prepare(workflow)
+
+    def _prepare(self, workflow: Any) -> None:
+        # A rule's `gpu=1` keeps nothing apart until there is a total.
+        if "gpu" not in workflow.global_resources:
+            workflow.register_resource("gpu", 1)
+        if "APPTAINER" in {way.name for way in workflow.deployment_settings.deployment_method}:
+            configs = [job.config for job in self.jobs.values()]
+            os.environ.update(apptainer_environment(configs, Path(workflow.basedir).absolute()))
+        # Redo a stage that has lost a file, or whose code changed while it waited for its turn.
+        if workflow.is_main_process:
+            for job in self.jobs.values():
+                remove_stamps(job.folder, only_void=True)
 
     def __getitem__(self, stage: str) -> Job:
         return self.run[stage]
 
     def variant(self, wildcards: Any) -> Job:
         return self.jobs[wildcards.run, wildcards.stage]
-
-    def forget_void_stamps(self) -> None:
-        """Makes Snakemake redo a stage that lost a file, or whose code changed as it waited."""
-        for job in self.jobs.values():
-            remove_stamps(job.folder, only_void=True)
 
     def whereabouts(self) -> str:
         lines = [f"The results are in {self['report'].folder.parent}/"]
@@ -50,3 +61,11 @@ class Plan:
             if self[name].is_current:
                 lines.append(f"  {name:9} {self[name].folder / 'summary.csv'}")
         return "\n".join(lines)
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"drgrpo: {error}")

@@ -40,10 +40,10 @@ def run_job(job: Job) -> None:
         return
     with _lock(job), logging_to(job.log):
         if job.stage.uses_gpu:
-            check_gpu(job)
+            check_gpu(job.config, job.name)
         upstream = check_upstream(job)
         # Keyed by what is really upstream, so that Snakemake later redoes what was outdated.
-        key = job.key_after(stamp and stamp.key for stamp in upstream)
+        key = job.key_after(stamp.key if stamp else None for stamp in upstream)
         finished = [need for need, stamp in zip(job.needs, upstream, strict=True) if stamp]
         log.info("%s: started for run %s", job.name, job.config.run)
         with _unstamped(job.folder):

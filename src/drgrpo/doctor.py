@@ -1,0 +1,189 @@
+"""`drgrpo doctor`: tries what a run will need, and gives the remedy for whatever is missing.
+
+A check returns what it found, or raises UserError with the cause and the remedy.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from drgrpo.config import Config
+from drgrpo.config.schema import RESULTS
+from drgrpo.data.sources import read_source
+from drgrpo.errors import UserError
+from drgrpo.gpu import driver_cuda_version, gpu_name
+from drgrpo.model.loading import load_architecture, load_tokenizer
+from drgrpo.model.shape import Shape
+from drgrpo.report.wandb_client import explain, log_in
+from drgrpo.rewards import Rewards
+from drgrpo.rollout import backend
+from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
+from drgrpo.train.head import CHUNK_TOKENS
+from drgrpo.workflow.checks import check_gpu
+from drgrpo_kernels import library
+
+GIB = 2**30
+NEEDED_CUDA = (13, 0)
+
+
+class Finding(NamedTuple):
+    subject: str
+    status: str  # "ok", "FAIL", or "skip" when it rests on a check that failed
+    text: str
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    failed: set[str] = set()
+    for subject, (check, rests_on) in CHECKS.items():
+        if blockers := sorted(failed.intersection(rests_on)):
+            yield Finding(subject, "skip", f"mend the {' and the '.join(blockers)} first")
+            continue
+        try:
+            yield Finding(subject, "ok", check(config))
+        except UserError as error:
+            failed.add(subject)
+            yield Finding(subject, "FAIL", str(error))
+
+
+def _driver(config: Config) -> str:
+    version = driver_cuda_version()
+    if version is None:
+        return "no NVIDIA driver; to use a GPU, install release 580 or newer"
+    found = f"supports CUDA {version[0]}.{version[1]}"
+    if gpu_name() and config.kernels == "cute" and version < NEEDED_CUDA:
+        raise UserError(f"{found}, not 13: install release 580 or newer, or set kernels=torch")
+    return found
+
+
+def _gpu(config: Config) -> str:
+    check_gpu(config, "this run")
+    if not gpu_name():
+        return f"none is visible, so torch {torch.__version__} runs on the CPU"
+    major, minor = torch.cuda.get_device_capability()
+    return f"{gpu_name()}, sm_{major}{minor}, with torch {torch.__version__}"
+
+
+def _model(config: Config) -> str:
+    load_tokenizer(config.model, config.model_revision)
+    return f"{config.model}, {_parameters(config) / 1e6:,.0f}M parameters (weights not loaded)"
+
+
+def _kernels(config: Config) -> str:
+    if gpu_name() and not (shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")):
+        raise UserError("there is no C compiler for the kernels or torch.compile: install gcc")
+    if config.kernels == "torch":
+        return "not used, since kernels=torch"
+    if gpu_name():
+        backend.require_kernels(_shape(config))
+        return f"built and checked against fp64 on this GPU, in {library.cache_folder()}"
+    architecture = library.ARCHITECTURES[-1]
+    with backend.naming_the_fallback():
+        library.ensure_built(backend.needed_variants(_shape(config), architecture)[0], architecture)
+    return f"attention compiles for {architecture}; with no GPU, the PyTorch references run"
+
+
+def _data(config: Config) -> str:
+    splits = read_source(config.data, config.dataset).splits
+    counts = ", ".join(f"{len(problems):,} {name}" for name, problems in splits.items())
+    return f"{config.data}: {counts}"
+
+
+def _rewards(config: Config) -> str:
+    Rewards(config.reward)
+    names = [entry.name for entry in config.reward.functions]
+    return ", ".join([f"the {config.reward.checker} checker", *names])
+
+
+def _wandb(config: Config) -> str:
+    for mode in ("disabled", "offline"):
+        if mode in (config.wandb.mode, os.environ.get("WANDB_MODE")):
+            return f"{mode}, as asked"
+    try:
+        online = log_in()
+    except Exception as error:
+        raise UserError(
+            f"cannot log in ({explain(error)}), so runs would log offline: "
+            "run `wandb login --relogin`, or set wandb.mode=offline"
+        ) from None
+    return "online" if online else "no key, so runs log offline; to change that, run `wandb login`"
+
+
+def _memory(config: Config) -> str:
+    on_gpu = bool(gpu_name())
+    if on_gpu:
+        total = torch.cuda.get_device_properties(0).total_memory
+    else:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    parts = expected_memory(config, total, half=on_gpu and torch.cuda.is_bf16_supported(False))
+    shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
+    found = f"about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB ({shares})"
+    if parts["weights"] > total:
+        raise UserError(f"training needs {found}: choose a smaller `model`")
+    if sum(parts.values()) > total:
+        raise UserError(
+            f"training needs {found}: lower update.micro_batch_tokens or rollout.prompts"
+        )
+    return f"training needs {found}"
+
+
+def expected_memory(config: Config, total: int, *, half: bool) -> dict[str, float]:
+    """Bytes, counted from the model's shape. `half` is for a GPU that computes in bf16."""
+    shape, size = _shape(config), 2 if half else 4
+    # In fp32: masters, their gradient and Adam's two moments. In the compute type: the engine's
+    # copy, the update's copy and its gradient, and with a KL term the frozen model.
+    per_parameter = 16 + size * (4 if config.update.kl else 3)
+    rollout = config.rollout
+    cached = rollout.prompts * (
+        config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
+    )
+    # What a layer keeps of each token for the backward pass.
+    kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
+    logits = CHUNK_TOKENS["cuda" if half else "cpu"] * shape.vocab_rows
+    return {
+        "weights": per_parameter * _parameters(config),
+        "cache": min(size * cached * shape.cache_values_per_token, total * DEFAULT_MEMORY_SHARE),
+        "activations": size * (config.update.micro_batch_tokens * shape.layers * kept + 2 * logits),
+    }
+
+
+def _disk(config: Config) -> str:
+    # A checkpoint is fp32 weights and two moments. One more is written before the oldest goes.
+    needed = 12 * _parameters(config) * (config.train.keep_checkpoints + 1)
+    folder = RESULTS if RESULTS.exists() else Path()
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"{folder.resolve()} is not writable: run from another folder")
+    free = shutil.disk_usage(folder).free
+    found = f"checkpoints take up to {needed / GIB:.1f} GiB, and {free / GIB:.0f} GiB are free"
+    if needed > free:
+        raise UserError(f"{found}: make room, or lower train.keep_checkpoints")
+    return found
+
+
+def _shape(config: Config) -> Shape:
+    return Shape.of(load_architecture(config.model, config.model_revision))
+
+
+def _parameters(config: Config) -> int:
+    """Of the matrices; norms and biases are a rounding error."""
+    architecture = load_architecture(config.model, config.model_revision)
+    shape = Shape.of(architecture)
+    layer = shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
+    embeddings = shape.vocab_rows * (1 if architecture.tie_word_embeddings else 2)
+    return shape.width * (shape.layers * layer + embeddings)
+
+
+CHECKS: dict[str, tuple[Callable[[Config], str], tuple[str, ...]]] = {
+    "driver": (_driver, ()),
+    "GPU": (_gpu, ()),
+    "model": (_model, ()),
+    "kernels": (_kernels, ("driver", "GPU", "model")),
+    "data": (_data, ()),
+    "rewards": (_rewards, ()),
+    "W&B": (_wandb, ()),
+    "memory": (_memory, ("GPU", "model")),
+    "disk": (_disk, ("model",)),
+}

@@ -1,0 +1,59 @@
+"""Learning curves of several variants, each a mean over seeds inside their range."""
+
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Metrics = list[dict[str, Any]]  # the rows of one run's metrics.jsonl
+
+PANELS = (
+    ("accuracy", "Training accuracy (%)", 100),
+    ("validation_accuracy", "Validation accuracy (%)", 100),
+    ("length_wrong", "Length of wrong answers (tokens)", 1),
+)
+MOST_POINTS = 40
+
+
+def plot_curves(curves: dict[str, list[Metrics]], path: Path) -> None:
+    figure = Figure(figsize=(12, 3.6 + 0.2 * len(curves)), layout="constrained")
+    for axes, (name, title, scale) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+        lines = []
+        for runs in curves.values():
+            steps, seeds = across_seeds(runs, name)
+            low, mean, high = ([scale * f(values) for values in seeds] for f in (min, fmean, max))
+            lines += axes.plot(steps, mean, marker=".", markersize=4)
+            axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, lw=0)
+        axes.set(title=title, xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(
+        lines,
+        [textwrap.shorten(label, 140) for label in curves],
+        title="Mean over seeds; the band runs from the lowest seed to the highest",
+        loc="outside lower center",
+        frameon=False,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a label may quote a prompt that holds dollar signs
+    figure.savefig(path, dpi=130)
+
+
+def across_seeds(runs: list[Metrics], name: str) -> tuple[list[int], list[list[float]]]:
+    """Steps, and each seed's value there. Long runs are averaged over stretches of steps."""
+    logged = sorted({row["step"] for rows in runs for row in rows if name in row})
+    width = max(1, -(-len(logged) // MOST_POINTS))
+    stretches = [logged[start : start + width] for start in range(0, len(logged), width)]
+    last_of = {step: stretch[-1] for stretch in stretches for step in stretch}
+    found: dict[int, dict[int, list[float]]] = {
+        stretch[-1]: defaultdict(list) for stretch in stretches
+    }
+    for seed, rows in enumerate(runs):
+        for row in rows:
+            if name in row:
+                found[last_of[row["step"]]][seed].append(row[name])
+    return list(found), [list(map(fmean, seeds.values())) for seeds in found.values()]
