@@ -1,0 +1,122 @@
+"""Decode attention: RoPE, the cache write and grouped-query attention for one new token a row.
+
+    qkv            [N, (Hq + 2 Hkv) D]   the new token's projections, not yet rotated
+    rope           [N, D] fp32           D/2 cosines, then D/2 sines
+    rows           [N, 5] int32          prompt_start, prompt_length, slot, first, last
+    prompt_keys    [Hkv, P, D]           all prompts end to end; prompt_values likewise
+    keys           [slots, Hkv, C, D]    each row's own tokens; values likewise
+
+A row writes its new key and value at [slot, :, last], and attends to its prompt and to
+[slot, :, first : last + 1]. Nothing else is read, so the rest of the cache may hold anything.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drgrpo_kernels import library
+from drgrpo_kernels.library import Variant
+
+PROMPT_START, PROMPT_LENGTH, SLOT, FIRST, LAST = range(5)
+HEAD_SIZES = (64, 128)
+MAX_QUERIES_PER_KV_HEAD = 8
+WARPS_PER_ROW = (2, 4, 8, 16)
+RESIDENT_WARPS_PER_SM = 16
+
+
+def rotate(heads: Tensor, rope: Tensor) -> Tensor:
+    """RoPE on heads[N, H, D], in fp32 or wider."""
+    cos, sin = rope[:, None].chunk(2, -1)
+    low, high = heads.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def reference(
+    qkv: Tensor,
+    rope: Tensor,
+    rows: Tensor,
+    prompt_keys: Tensor,
+    prompt_values: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    longest_prompt: int | None = None,
+) -> Tensor:
+    """Given a bound on the prompts' length, it reads nothing back and so can be captured."""
+    _, kv_heads, capacity, size = keys.shape
+    start, length, slot, first, last = rows.long().unbind(1)
+    heads = qkv.unflatten(1, (-1, size))
+    q, k = rotate(heads[:, :-kv_heads], rope).to(qkv.dtype).tensor_split([-kv_heads], 1)
+    keys[slot, :, last] = k
+    values[slot, :, last] = heads[:, -kv_heads:]
+
+    longest_row = capacity
+    if longest_prompt is None:
+        longest_prompt, longest_row = int(length.max()), int(last.max()) + 1
+    in_prompt = torch.arange(longest_prompt, device=qkv.device)
+    in_row = torch.arange(longest_row, device=qkv.device)
+    own = (first[:, None] <= in_row) & (in_row <= last[:, None])
+    visible = torch.cat([in_prompt < length[:, None], own], 1)
+    shared = (start[:, None] + in_prompt).clamp(max=prompt_keys.shape[1] - 1)
+
+    def gather(pool: Tensor, cache: Tensor) -> Tensor:
+        prompts = pool.index_select(1, shared.flatten()).unflatten(1, shared.shape).transpose(0, 1)
+        both = torch.cat([prompts, cache[:, :, :longest_row].index_select(0, slot)], 2)
+        return both.masked_fill_(~visible[:, None, :, None], 0)  # a masked NaN would still spread
+
+    folded = q.unflatten(1, (kv_heads, -1))
+    k, v = gather(prompt_keys, keys), gather(prompt_values, values)
+    return F.scaled_dot_product_attention(folded, k, v, visible[:, None, None]).flatten(1)
+
+
+def variants(query_heads: int, kv_heads: int, head_size: int) -> list[Variant]:
+    """From the fewest warps for a row to the most."""
+    if head_size not in HEAD_SIZES or query_heads > MAX_QUERIES_PER_KV_HEAD * kv_heads:
+        raise library.KernelError(
+            f"The attention kernel serves head sizes {HEAD_SIZES} and up to "
+            f"{MAX_QUERIES_PER_KV_HEAD} query heads per KV head, not {query_heads}/{kv_heads} "
+            f"heads of size {head_size}"
+        )
+    heads = {"query_heads": query_heads, "kv_heads": kv_heads, "head_size": head_size}
+    return [Variant.of("attention", **heads, warps=warps) for warps in WARPS_PER_ROW]
+
+
+def launch(
+    qkv: Tensor,
+    rope: Tensor,
+    rows: Tensor,
+    prompt_keys: Tensor,
+    prompt_values: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    overlap: bool = False,
+) -> Tensor:
+    """The raw launch, which Dynamo cannot trace.
+
+    With `overlap`, the kernel reads `rows` and the cache while earlier launches still run, so
+    those launches must not write them.
+    """
+    _, kv_heads, _, size = keys.shape
+    query_heads = qkv.shape[1] // size - 2 * kv_heads
+    room = library.card().multiprocessors * RESIDENT_WARPS_PER_SM // (len(qkv) * kv_heads)
+    choice = sum(warps <= room for warps in WARPS_PER_ROW[1:])
+    kernel = library.load(variants(query_heads, kv_heads, size)[choice])
+    out = qkv.new_empty(len(qkv), query_heads * size)
+    kernel(qkv, rope, rows, prompt_keys, prompt_values, keys, values, out, int(overlap))
+    return out
+
+
+decode_attention = torch.library.custom_op(
+    "drgrpo::decode_attention", launch, mutates_args=("keys", "values"), device_types="cuda"
+)
+
+
+@decode_attention.register_kernel("cpu")
+def _(*arguments: Tensor) -> Tensor:
+    qkv, rope, rows, prompt_keys, prompt_values, keys, values = arguments[:7]
+    return reference(qkv, rope, rows, prompt_keys, prompt_values, keys, values)
+
+
+@decode_attention.register_fake
+def _(qkv: Tensor, *arguments: Tensor) -> Tensor:
+    _, kv_heads, _, size = arguments[4].shape
+    return qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * kv_heads * size)

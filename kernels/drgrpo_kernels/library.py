@@ -1,0 +1,123 @@
+"""Finds, checks and loads the shared libraries that the kernels are compiled into."""
+
+import ctypes
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+MANIFEST_FORMAT = 1
+ENTRY_POINT = "launch"
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
+
+
+class KernelError(RuntimeError):
+    """A kernel cannot be built, loaded or trusted here."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: str
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel with its compile-time choices. Its source is `<kernel>_kernel.py`."""
+
+    kernel: str
+    parameters: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, kernel: str, **parameters: int) -> Self:
+        return cls(kernel, tuple(parameters.items()))
+
+    def identity(self, architecture: str) -> dict[str, Any]:
+        """All that decides a library's contents."""
+        import tvm_ffi
+
+        return {
+            "format": MANIFEST_FORMAT,
+            "kernel": self.kernel,
+            "parameters": dict(self.parameters),
+            "architecture": architecture,
+            "source": _source_hash(self.kernel),
+            "tvm_ffi": tvm_ffi.__version__,
+        }
+
+    def path(self, architecture: str) -> Path:
+        """The library in the cache. Its manifest is the .json file beside it."""
+        key = hashlib.sha256(json.dumps(self.identity(architecture)).encode()).hexdigest()
+        return cache_folder() / f"{self.kernel}-{architecture}-{key[:16]}.so"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("DRGRPO_KERNEL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "drgrpo" / "kernels"
+
+
+@cache
+def card() -> Card:
+    found = torch.cuda.get_device_properties(torch.cuda.current_device())
+    number = 10 * found.major + found.minor
+    if number < 80:
+        raise KernelError(f"The kernels need sm_80 or newer, and the {found.name} is sm_{number}")
+    return Card(found.name, f"sm_{number}{'a' * (number >= 90)}", found.multi_processor_count)
+
+
+def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
+    """Compiles the variant unless it is cached, and returns its checked manifest."""
+    path = variant.path(architecture)
+    if not (path.exists() and path.with_suffix(".json").exists()):
+        try:
+            from drgrpo_kernels.build import build
+        except ImportError as error:
+            raise KernelError(f"Building kernels needs nvidia-cutlass-dsl ({error})") from error
+        build(variant, architecture)
+    expected = variant.identity(architecture) | {"sha256": file_hash(path)}
+    try:
+        manifest: dict[str, Any] = json.loads(path.with_suffix(".json").read_text())
+    except ValueError:
+        manifest = {}
+    if wrong := [key for key, value in expected.items() if manifest.get(key) != value]:
+        raise KernelError(f"{path} and its manifest differ in {wrong[0]}; delete it to rebuild it")
+    return manifest
+
+
+@cache
+def load(variant: Variant) -> Callable[..., None]:
+    """The launcher for this card. It takes torch tensors and uses torch's current stream."""
+    import tvm_ffi
+
+    architecture = card().architecture
+    ensure_built(variant, architecture)
+    ctypes.CDLL(str(cuda_runtime()))
+    module = tvm_ffi.load_module(str(variant.path(architecture)))
+    return module[ENTRY_POINT]
+
+
+def cuda_runtime() -> Path:
+    for folder in sys.path:
+        if (path := Path(folder) / "nvidia/cu13/lib/libcudart.so.13").exists():
+            return path
+    raise KernelError("The kernels need the package nvidia-cuda-runtime, version 13")
+
+
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+@cache
+def _source_hash(kernel: str) -> str:
+    names = (f"{kernel}_kernel.py", f"{kernel}.py", "ptx.py", "build.py")
+    source = b"".join((Path(__file__).parent / name).read_bytes() for name in names)
+    return hashlib.sha256(source).hexdigest()
