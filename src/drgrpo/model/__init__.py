@@ -1,0 +1,1 @@
+"""A transformers checkpoint, and our own forward pass over its weights."""

@@ -1,0 +1,34 @@
+"""Causal attention over packed segments, for prefill and training."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drgrpo.model.packing import Packed
+
+
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> Tensor:
+    """q[T, Hq, D] over k and v[len(key_index), Hkv, D]. A segment's queries are its last keys."""
+    if q.is_cuda and q.dtype == torch.bfloat16:
+        # FlashAttention aligns its causal mask to the last key, which is what we need.
+        return torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            packed.query_bounds,
+            packed.key_bounds,
+            max(packed.query_lengths),
+            max(packed.key_lengths),
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+        )[0]
+    lengths = packed.key_lengths
+    segments = zip(q.split(packed.query_lengths), k.split(lengths), v.split(lengths), strict=True)
+    return torch.cat([_attend_segment(*segment) for segment in segments])
+
+
+def _attend_segment(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)

@@ -1,0 +1,186 @@
+"""A model's weights in the fused layout that we compute with, and the forward pass over them."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from drgrpo.errors import UserError
+from drgrpo.model.attention import packed_attention
+from drgrpo.model.packing import Packed
+from drgrpo.model.shape import Shape
+from drgrpo_kernels.attention import rotate
+
+# Each of our weights, and the transformers parameters stacked in it.
+LAYER_PARTS = {
+    "attention_norm": ["input_layernorm.weight"],
+    "qkv": [f"self_attn.{x}_proj.weight" for x in "qkv"],
+    "qkv_bias": [f"self_attn.{x}_proj.bias" for x in "qkv"],
+    "query_norm": ["self_attn.q_norm.weight"],
+    "key_norm": ["self_attn.k_norm.weight"],
+    "out": ["self_attn.o_proj.weight"],
+    "mlp_norm": ["post_attention_layernorm.weight"],
+    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "down": ["mlp.down_proj.weight"],
+}
+
+
+class Layer(nn.Module):
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    out: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def normalise_heads(self, qkv: Tensor) -> Tensor:
+        """Qwen3's RMSNorm on each query and key head of qkv[T, (Hq + 2 Hkv) D]."""
+        if self.query_norm is None:
+            return qkv
+        q, k, v = self._heads(qkv)
+        size, eps = (self.shape.head_size,), self.shape.norm_eps
+        q, k = F.rms_norm(q, size, self.query_norm, eps), F.rms_norm(k, size, self.key_norm, eps)
+        return torch.cat([q, k, v], 1).flatten(1)
+
+    def before_attention(self, x: Tensor, rope: Tensor, key_index: Tensor) -> tuple[Tensor, ...]:
+        qkv = F.linear(self._norm(x, self.attention_norm), self.qkv, self.qkv_bias)
+        q, k, v = self._heads(self.normalise_heads(qkv))
+        # Gathered in fp32, so that a prompt's gradient is summed over its group in fp32.
+        k, v = (h.index_select(0, key_index).to(x.dtype) for h in (rotate(k, rope), v.float()))
+        return rotate(q, rope).to(x.dtype), k, v
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + F.linear(attended.flatten(1), self.out)
+        gate, up = F.linear(self._norm(x, self.mlp_norm), self.gate_up).chunk(2, -1)
+        return x + F.linear(F.silu(gate) * up, self.down)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, self.shape.norm_eps)
+
+    def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        heads = [self.shape.query_heads, self.shape.kv_heads, self.shape.kv_heads]
+        return qkv.unflatten(1, (-1, self.shape.head_size)).split_with_sizes(heads, 1)
+
+
+class Decoder(nn.Module):
+    """Holds its own copy of a transformers model's weights, at addresses that never change."""
+
+    embedding: Tensor
+    final_norm: Tensor
+    untied_head: Tensor | None
+    frequencies: Tensor
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape = Shape.of(model.config)
+        self.layers = [Layer(self.shape) for _ in range(self.shape.layers)]
+        self._places: dict[str, tuple[Tensor, slice]] = {}
+        source = dict(model.named_parameters())
+        self._allocate(self, "embedding", ["model.embed_tokens.weight"], source, dtype)
+        self._allocate(self, "final_norm", ["model.norm.weight"], source, dtype)
+        self._allocate(self, "untied_head", ["lm_head.weight"], source, dtype)
+        for index, layer in enumerate(self.layers):
+            self.add_module(f"layer{index}", layer)
+            for name, parts in LAYER_PARTS.items():
+                names = [f"model.layers.{index}.{part}" for part in parts]
+                self._allocate(layer, name, names, source, dtype)
+        self._views = {name: w.detach()[rows] for name, (w, rows) in self._places.items()}
+        _check_covered(source, self._views)
+
+        # Built anew, since model.to(bfloat16) rounds the model's own frequencies.
+        rotary = type(model.model.rotary_emb)(model.config)
+        self.register_buffer("frequencies", rotary.inv_freq.to(model.device, torch.float32))
+        self.rope_scale = float(rotary.attention_scaling)
+        self.load(model)
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @torch.no_grad()
+    def load(self, model: Any) -> None:
+        source = dict(model.named_parameters())
+        torch._foreach_copy_(list(self._views.values()), [source[name] for name in self._views])
+
+    def views(self, grad: bool = False) -> dict[str, Tensor]:
+        """Our weights, or their gradients, by transformers' names."""
+        if not grad:
+            return self._views
+        places = self._places.items()
+        return {name: w.grad[rows] for name, (w, rows) in places if w.grad is not None}
+
+    def rope(self, positions: Tensor) -> Tensor:
+        """fp32 [T, D]: D/2 cosines, then D/2 sines."""
+        angles = positions[:, None] * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * self.rope_scale
+
+    def forward(self, packed: Packed) -> Tensor:
+        """The normalised last hidden states, [T, width]."""
+        x = F.embedding(packed.tokens, self.embedding)
+        rope = self.rope(packed.positions)
+        before, after = _layer_halves(compiled=x.is_cuda and torch.is_grad_enabled())
+        for layer in self.layers:
+            q, k, v = before(layer, *_varying(x, rope, packed.key_index))
+            x = after(layer, *_varying(x, packed_attention(q, k, v, packed)))
+        return F.rms_norm(x, self.final_norm.shape, self.final_norm, self.shape.norm_eps)
+
+    def keys_and_values(self, prompts: Packed) -> Iterator[tuple[Tensor, Tensor]]:
+        """Prefill: each layer's rotated keys and its values, [T, Hkv, D]."""
+        x = F.embedding(prompts.tokens, self.embedding)
+        rope = self.rope(prompts.positions)
+        for layer in self.layers:
+            q, k, v = layer.before_attention(x, rope, prompts.key_index)
+            yield k, v
+            if layer is not self.layers[-1]:
+                x = layer.after_attention(x, packed_attention(q, k, v, prompts))
+
+    def _allocate(
+        self,
+        owner: nn.Module,
+        name: str,
+        parts: list[str],
+        source: dict[str, Tensor],
+        dtype: torch.dtype,
+    ) -> None:
+        if parts[0] not in source:
+            owner.register_parameter(name, None)
+            return
+        first, sizes = source[parts[0]], [len(source[part]) for part in parts]
+        weight = nn.Parameter(first.new_empty((sum(sizes), *first.shape[1:]), dtype=dtype))
+        owner.register_parameter(name, weight)
+        for index, part in enumerate(parts):
+            self._places[part] = weight, slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+
+
+def _check_covered(source: dict[str, Tensor], views: dict[str, Tensor]) -> None:
+    if unknown := sorted(source.keys() - views.keys()):
+        raise UserError(
+            f"The model has a weight that its family does not, {unknown[0]}: "
+            "pass a plain causal language model, with any adapters merged."
+        )
+
+
+@cache
+def _layer_halves(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Compiled once for all layers: Dynamo treats a layer's weights as inputs."""
+    before, after = Layer.before_attention, Layer.after_attention
+    if compiled:
+        return torch.compile(before, fullgraph=True), torch.compile(after, fullgraph=True)
+    return before, after
+
+
+def _varying(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Marks the token count as dynamic, so that a new batch never compiles again."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensors

@@ -1,0 +1,72 @@
+"""The sizes of a supported model. Anything that our forward pass would get wrong is refused."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from drgrpo.errors import UserError
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+# The other kinds change their frequencies as a sequence grows.
+STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    mlp_width: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    vocab_rows: int
+    norm_eps: float
+    qkv_bias: bool
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        """Reads a transformers config."""
+        if trait := _unsupported_trait(config):
+            raise UserError(
+                f"{config.name_or_path or 'The model'} {trait}, which is not supported: "
+                "set `model` to a dense Qwen2, Qwen3 or Llama checkpoint."
+            )
+        heads = config.num_attention_heads
+        return cls(
+            layers=config.num_hidden_layers,
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            query_heads=heads,
+            kv_heads=config.num_key_value_heads,
+            head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            vocab_rows=config.vocab_size,
+            norm_eps=config.rms_norm_eps,
+            qkv_bias=config.model_type == "qwen2",
+        )
+
+    @property
+    def attention_width(self) -> int:
+        return self.query_heads * self.head_size
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query_heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def cache_values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size
+
+
+def _unsupported_trait(config: Any) -> str | None:
+    if config.model_type not in FAMILIES:
+        return f"is of the family {config.model_type!r}"
+    if getattr(config, "quantization_config", None):
+        return "is quantised"
+    if config.hidden_act != "silu":
+        return f"has the activation {config.hidden_act!r}"
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "has sliding-window attention"
+    if getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
+        return "has biases on its output projections"
+    if (rope := config.rope_parameters.get("rope_type", "default")) not in STATIC_ROPES:
+        return f"has RoPE scaling of the kind {rope!r}"
+    return None
