@@ -1,0 +1,74 @@
+"""Which kernels a model needs, and the gate that they pass before anything uses them."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from drgrpo.errors import UserError
+from drgrpo.model.shape import Shape
+from drgrpo_kernels import attention, library, linear, pointwise, sampling
+from drgrpo_kernels.library import KernelError, Variant
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """bf16 on a GPU that multiplies it natively, fp32 on an older one, the model's own on a CPU."""
+    if model.device.type != "cuda":
+        return model.dtype
+    native = torch.cuda.get_device_capability(model.device) >= (8, 0)
+    return torch.bfloat16 if native else torch.float32
+
+
+def streams_weights(shape: Shape, architecture: str | None = None) -> bool:
+    """Whether few rows use our own products. They pay only where launches can overlap."""
+    sizes = (shape.width, shape.mlp_width, shape.attention_width)
+    served = all(linear.serves(size, size, gated=size == shape.width) for size in sizes)
+    return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
+
+
+def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
+    variants = [
+        *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size),
+        sampling.variant(shape.vocab_rows),
+        pointwise.variant(shape.width, gated=False),
+        pointwise.variant(shape.mlp_width, gated=True),
+    ]
+    if streams_weights(shape, architecture):
+        variants += [
+            linear.variant(shape.width, shape.qkv_width, normed=True, biased=shape.qkv_bias),
+            linear.variant(shape.attention_width, shape.width, residual=True),
+            linear.variant(shape.width, shape.mlp_width, normed=True, gated=True),
+            linear.variant(shape.mlp_width, shape.width, residual=True),
+        ]
+    return list(dict.fromkeys(variants))
+
+
+@contextmanager
+def naming_the_fallback() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise UserError(f"{error}. Set kernels=torch to run on plain PyTorch instead.") from error
+
+
+def require_kernels(
+    shape: Shape, dtype: torch.dtype = torch.bfloat16, device: torch.device | None = None
+) -> None:
+    """Builds the model's kernels, and checks each against fp64 once per library and card."""
+    from drgrpo_kernels.verify import verify
+
+    with naming_the_fallback():
+        card = library.card()
+        if dtype != torch.bfloat16:
+            raise KernelError(f"The kernels compute in bf16, not {dtype}")
+        if device is not None and device.index != torch.cuda.current_device():
+            raise UserError(f"The model is on {device}: call torch.cuda.set_device for it first.")
+        for variant in needed_variants(shape, card.architecture):
+            built = library.ensure_built(variant, card.architecture)["sha256"]
+            name = hashlib.sha256(f"{built} {card.name}".encode()).hexdigest()[:32]
+            stamp = library.cache_folder() / f"{name}.verified"
+            if not stamp.exists():
+                verify(variant, modes=("eager", "graph"))
+                stamp.touch()

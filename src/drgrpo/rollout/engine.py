@@ -1,0 +1,177 @@
+"""Generates groups of completions from a transformers model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from drgrpo.errors import UserError
+from drgrpo.model import loading
+from drgrpo.model.decoder import Decoder
+from drgrpo.model.packing import pack
+from drgrpo.rollout.backend import compute_dtype, require_kernels
+from drgrpo.rollout.cache import Cache, Capacity, default_budget, plan
+from drgrpo.rollout.graphs import Graphs
+from drgrpo.rollout.sampling import Sampling
+from drgrpo.rollout.scheduler import Scheduler
+from drgrpo.rollout.step import Step
+from drgrpo_kernels.sampling import row_streams
+
+STEPS_BETWEEN_LOOKS = 16
+PREFILL_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """N = prompts × group size rows, a prompt's rows adjacent, and C = max_new_tokens columns."""
+
+    tokens: Tensor  # [N, C]; past a row's end, its EOS token again
+    logprobs: Tensor  # [N, C] fp32, under the tempered softmax before top-k and top-p; then 0
+    lengths: Tensor  # [N], EOS included
+    finished: Tensor  # [N], whether the row ended with EOS rather than at the cap
+
+
+class Engine:
+    """Decodes with a model's weights as they are at each call, on the model's device.
+
+    `vocab_size` leaves out embedding rows that no token uses; by default it is the length of the
+    tokenizer stored with the model. `memory_gib` bounds the KV cache; by default it is a quarter
+    of the device's memory. `kernels="torch"` runs a GPU on the kernels' references, as a CPU does.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        vocab_size: int | None = None,
+        eos_ids: Sequence[int] | None = None,
+        kernels: Literal["cute", "torch"] = "cute",
+        dtype: torch.dtype | None = None,
+        memory_gib: float | None = None,
+    ) -> None:
+        if kernels not in ("cute", "torch"):
+            raise UserError(f"`kernels` must be 'cute' or 'torch', not {kernels!r}.")
+        self._model, self._device = model, model.device
+        self.dtype = dtype or compute_dtype(model)
+        self._decoder = Decoder(model, self.dtype).requires_grad_(False)
+        shape = self._decoder.shape
+        self._cute = kernels == "cute" and self._device.type == "cuda"
+        if self._cute:
+            require_kernels(shape, self.dtype, self._device)
+        self._vocab_size = min(vocab_size or loading.used_vocab_size(model), shape.vocab_rows)
+        self._eos_ids = tuple(loading.eos_ids(model) if eos_ids is None else eos_ids)
+        budget = default_budget(self._device) if memory_gib is None else int(memory_gib * 2**30)
+        self._budget = budget // (shape.cache_values_per_token * self.dtype.itemsize)
+        self._step: Step | None = None
+        self._graphs: Graphs | None = None
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: list[list[int]],
+        group_size: int,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        seed: int = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        ignore_eos: bool = False,
+        first_row: int = 0,
+        on_progress: Callable[[int], None] | None = None,
+    ) -> Rollout:
+        """Temperature 0 is greedy. A token's randomness depends on the seed, its position and
+        `first_row` plus its row, and on nothing else in the batch."""
+        settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
+        self._check(prompts, group_size, max_new_tokens, seed)
+        step = self._reserve(
+            plan(list(map(len, prompts)), group_size, max_new_tokens, self._budget)
+        )
+        self._decoder.load(self._model)
+
+        count = len(prompts) * group_size
+        streams = row_streams(seed, torch.arange(count) + first_row)
+        tokens = torch.empty(count, max_new_tokens, dtype=torch.int64, device=self._device)
+        logprobs = torch.empty_like(tokens, dtype=torch.float32)
+        lengths = tokens.new_empty(count)
+        for wave in _runs_within(prompts, step.cache.capacity.prompt_tokens):
+            rows = slice(wave.start * group_size, wave.stop * group_size)
+            results = tokens[rows], logprobs[rows], lengths[rows]
+            scheduler = Scheduler(step.cache, prompts[wave], streams[rows], *results)
+            self._prefill(step.cache, [prompt[:-1] for prompt in prompts[wave] if prompt[:-1]])
+            while scheduler.live:
+                finished = scheduler.took(self._decode(step, scheduler, settings))
+                if on_progress and finished:
+                    on_progress(finished)
+        return self._tidy(tokens, logprobs, lengths, ignore_eos)
+
+    def _decode(self, step: Step, scheduler: Scheduler, settings: Sampling) -> int:
+        if self._graphs is None:
+            step(scheduler.live, settings)
+            return 1
+        steps = min(STEPS_BETWEEN_LOOKS, settings.max_new_tokens - scheduler.fewest_tokens)
+        self._graphs.run(scheduler.live, settings, steps)
+        return steps
+
+    def _prefill(self, cache: Cache, prompts: list[list[int]]) -> None:
+        start = 0
+        for run in _runs_within(prompts, PREFILL_TOKENS):
+            packed = pack(prompts[run], [[]] * len(prompts[run]), self._device)
+            place = slice(start, start := start + len(packed.tokens))
+            for layer, (keys, values) in enumerate(self._decoder.keys_and_values(packed)):
+                cache.prompt_keys[layer, :, place] = keys.transpose(0, 1)
+                cache.prompt_values[layer, :, place] = values.transpose(0, 1)
+
+    def _reserve(self, needed: Capacity) -> Step:
+        """Keeps the cache, and the graphs captured on it, unless the request outgrows it."""
+        if self._step is not None:
+            both = needed.union(self._step.cache.capacity)
+            if both == self._step.cache.capacity:
+                return self._step
+            needed = both if both.tokens <= self._budget else needed
+        self._step = self._graphs = None  # frees the old cache first
+        cache = Cache(self._decoder.shape, needed, self.dtype, self._device)
+        self._step = Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
+        if self._device.type == "cuda":
+            self._graphs = Graphs(self._step)
+        return self._step
+
+    def _check(self, prompts: list[list[int]], group_size: int, new_tokens: int, seed: int) -> None:
+        if not prompts or group_size < 1:
+            raise UserError("Give at least one prompt, and a `group_size` of at least 1.")
+        if not 0 <= seed < 2**63:
+            raise UserError(f"`seed` must be from 0 to 2**63 - 1, not {seed}.")
+        rows = self._decoder.shape.vocab_rows
+        context = self._model.config.max_position_embeddings
+        for index, prompt in enumerate(prompts):
+            if not (isinstance(prompt, list) and prompt and 0 <= min(prompt) <= max(prompt) < rows):
+                raise UserError(f"Prompt {index} must be a non-empty list of ids below {rows}.")
+            if len(prompt) + new_tokens > context:
+                raise UserError(
+                    f"Prompt {index} has {len(prompt)} tokens, and {new_tokens} more would pass "
+                    f"the model's limit of {context}: lower `max_new_tokens`."
+                )
+
+    def _tidy(self, tokens: Tensor, logprobs: Tensor, lengths: Tensor, ignore_eos: bool) -> Rollout:
+        inside = torch.arange(tokens.shape[1], device=self._device) < lengths[:, None]
+        final = tokens.gather(1, lengths[:, None] - 1)
+        stop_ids = tokens.new_tensor(() if ignore_eos else self._eos_ids)
+        logprobs = logprobs.where(inside, 0)
+        if not logprobs.isfinite().all():
+            raise UserError("The model's logits are not finite: check its weights for NaN.")
+        return Rollout(tokens.where(inside, final), logprobs, lengths, (final == stop_ids).any(1))
+
+
+def _runs_within(prompts: list[list[int]], tokens: int) -> Iterator[slice]:
+    """Cuts the prompts into runs of at most `tokens` tokens, or of one longer prompt."""
+    start = total = 0
+    for index, prompt in enumerate(prompts):
+        if total and total + len(prompt) > tokens:
+            yield slice(start, index)
+            start, total = index, 0
+        total += len(prompt)
+    if total:
+        yield slice(start, len(prompts))
