@@ -1,0 +1,1 @@
+"""Timing: the ladder of rollouts, training steps, peers, and the floors beside them."""

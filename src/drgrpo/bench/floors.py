@@ -1,0 +1,65 @@
+"""The least time that a job can take on this card: bytes over bandwidth, or FLOPs over rate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from drgrpo.bench.timer import graph_microseconds
+from drgrpo.bench.workloads import Workload
+from drgrpo.model.shape import Shape
+
+BF16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+    def seconds(self, moved_bytes: float = 0, flops: float = 0) -> float:
+        return max(moved_bytes / self.bytes_per_second, flops / self.flops_per_second)
+
+
+def measure_ceilings() -> Ceilings:
+    """The best of a 1 GiB copy, and of an 8192³ bf16 product on random data."""
+    source = torch.randn(1 << 29, dtype=torch.bfloat16, device="cuda")
+    target = torch.empty_like(source)
+    copy = min(graph_microseconds(lambda: torch.neg(source, out=target), repeats=3))
+    size = 8192
+    a, b = source[: 2 * size**2].view(2, size, size)
+    product = min(graph_microseconds(lambda: a @ b.T, repeats=3))
+    return Ceilings(2 * source.nbytes / copy * 1e6, 2 * size**3 / product * 1e6)
+
+
+def matrix_weights(shape: Shape) -> dict[str, int]:
+    """How many weights a token is multiplied by, over all layers."""
+    per_column = shape.layers * shape.width
+    return {
+        "qkv": per_column * shape.qkv_width,
+        "out": per_column * shape.attention_width,
+        "gate_up": per_column * 2 * shape.mlp_width,
+        "down": per_column * shape.mlp_width,
+        "head": shape.width * shape.vocab_rows,
+    }
+
+
+def attention_bytes(shape: Shape, workload: Workload, own_tokens: float) -> float:
+    """The keys and values that one layer must read, with each prompt read once."""
+    tokens = workload.prompts * workload.prompt_tokens + workload.rows * own_tokens
+    return tokens * shape.cache_values_per_token / shape.layers * BF16_BYTES
+
+
+def rollout_floor_ms(config: Any, workload: Workload, ceilings: Ceilings) -> float:
+    """One decode step's matrix products. Attention and prefill are counted as free."""
+    weights = sum(matrix_weights(Shape.of(config)).values())
+    return 1e3 * ceilings.seconds(weights * BF16_BYTES, 2 * weights * workload.rows)
+
+
+def update_floor_seconds(config: Any, workload: Workload, ceilings: Ceilings) -> float:
+    """The products of one forward and backward pass, with each prompt computed once."""
+    weights = matrix_weights(Shape.of(config))
+    head, layers = weights.pop("head"), sum(weights.values())
+    completions = workload.rows * workload.new_tokens
+    prompts = workload.prompts * workload.prompt_tokens
+    return ceilings.seconds(flops=6 * (layers * (prompts + completions) + head * completions))
