@@ -5,9 +5,10 @@ steps: 20
 dataset:
   validation_size: 32
   test_size: 128
+  generated_largest_number: 9
 prompt:
   system: ""
-  template: "{question}"
+  template: "{question} Answer in one short sentence."
 rollout:
   prompts: 4
   group_size: 8

@@ -1,0 +1,1 @@
+"""The training loop, the update and their checkpoints."""

@@ -1,0 +1,82 @@
+"""Cuts a rollout into micro-batches that hold no padding."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from drgrpo.model.packing import Packed, pack
+from drgrpo.rollout import Rollout
+
+
+@dataclass
+class MicroBatch:
+    """Every tensor is [S], one entry for each completion token, in the order of packed.targets."""
+
+    packed: Packed
+    advantages: Tensor
+    weights: Tensor  # a token's share of the loss: 1 / divisor
+    sampler_logprobs: Tensor
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+
+def fill(
+    rows: Iterable[int], lengths: Sequence[int], prompt_lengths: Sequence[int], budget: int
+) -> Iterator[list[int]]:
+    """Deals rows, in order, into lists of at most `budget` tokens.
+
+    A prompt counts once in each list that holds any of its rows. A row that is over the budget
+    by itself gets a list of its own.
+    """
+    group_size = len(lengths) // len(prompt_lengths)
+    batch: list[int] = []
+    used = 0
+    for row in rows:
+        alone = prompt_lengths[row // group_size] + lengths[row]
+        shares_prompt = batch and batch[-1] // group_size == row // group_size
+        used += lengths[row] if shares_prompt else alone
+        if batch and used > budget:
+            yield batch
+            batch, used = [], alone
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def micro_batches(
+    prompts: Sequence[list[int]],
+    rollout: Rollout,
+    groups: Sequence[int],
+    advantages: Tensor,
+    weights: Tensor,
+    budget: int,
+) -> list[MicroBatch]:
+    """Packs the rows of `groups`. advantages and weights are [N], on the rollout's device.
+
+    Everything that waits for the GPU happens here, so that the passes which follow never do.
+    """
+    device = rollout.tokens.device
+    tokens, lengths = rollout.tokens.cpu().numpy(), rollout.lengths.tolist()
+    group_size, cap = len(lengths) // len(prompts), tokens.shape[1]
+    rows = [group * group_size + member for group in groups for member in range(group_size)]
+
+    live = torch.arange(cap, device=device) < rollout.lengths[:, None]
+    chosen = torch.tensor(rows, dtype=torch.long, device=device)
+    place, position = live[chosen].nonzero(as_tuple=True)
+    row_of = chosen[place]
+    columns = (advantages[row_of], weights[row_of], rollout.logprobs[row_of, position])
+
+    batches, start = [], 0
+    for part in fill(rows, lengths, [len(prompt) for prompt in prompts], budget):
+        completions = {
+            group: [tokens[row, : lengths[row]].tolist() for row in members]
+            for group, members in groupby(part, lambda row: row // group_size)
+        }
+        packed = pack([prompts[group] for group in completions], [*completions.values()], device)
+        end = start + len(packed.targets)
+        batches.append(MicroBatch(packed, *(column[start:end] for column in columns)))
+        start = end
+    return batches

@@ -1,0 +1,155 @@
+"""Saves and restores a run, in safetensors and JSON: nothing is unpickled.
+
+A checkpoint is a Hugging Face model folder plus optimizer.safetensors and state.json. It is
+written under another name, flushed to disk and then renamed, so it is whole or it is absent.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
+
+from drgrpo.errors import UserError
+
+FORMAT = 1
+WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """The checkpoints of one `identity`: everything that decides what training will compute."""
+
+    def __init__(self, root: Path, identity: dict[str, Any], keep: int) -> None:
+        self.identity, self.keep = identity, keep
+        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        self.folder = root / key[:16]
+
+    def save(
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any,
+        optimizer: torch.optim.Optimizer,
+        state: dict[str, Any],
+    ) -> None:
+        moments = {
+            f"{name}/{kind}": tensor
+            for name, weight in model.named_parameters()
+            for kind, tensor in optimizer.state[weight].items()
+        }
+        with whole_folder(self.folder / f"step-{state['step']:08d}") as folder:
+            save_model(model, tokenizer, folder)
+            save_file(moments, folder / OPTIMIZER)
+            stamped = {"format": FORMAT, "identity": self.identity} | state
+            (folder / STATE).write_text(json.dumps(stamped))
+        for old in self.saved()[: -self.keep]:
+            shutil.rmtree(old)
+
+    def latest(self) -> Path | None:
+        """The newest checkpoint that is whole. Deletes any newer one that is not."""
+        for folder in reversed(self.saved()):
+            try:
+                _read_state(folder)
+                for name in (WEIGHTS, OPTIMIZER):
+                    safe_open(folder / name, "pt")  # checks the file's length against its header
+                return folder
+            except (FileNotFoundError, json.JSONDecodeError, SafetensorError) as error:
+                log.warning("Discarding the damaged checkpoint %s: %s", folder, error)
+                shutil.rmtree(folder)
+        self._mention_others()
+        return None
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def saved(self) -> list[Path]:
+        return sorted(self.folder.glob("step-*"))
+
+    def _mention_others(self) -> None:
+        newest = {path.parent: path for path in sorted(self.folder.parent.glob("*/step-*"))}
+        for other, folder in newest.items():
+            with suppress(OSError, ValueError, KeyError):
+                theirs = _read_state(folder)["identity"]
+                keys = theirs.keys() | self.identity.keys()
+                changed = sorted(key for key in keys if theirs.get(key) != self.identity.get(key))
+                log.warning("Not resuming from %s, which differs in: %s", other, ", ".join(changed))
+
+
+def restore(
+    folder: Path, model: PreTrainedModel, optimizer: torch.optim.Optimizer
+) -> dict[str, Any]:
+    """Loads weights and optimiser in place, and returns the state that was saved with them."""
+    weights = dict(model.named_parameters())
+    with torch.no_grad(), safe_open(folder / WEIGHTS, "pt") as saved:
+        for name, weight in weights.items():
+            weight.copy_(saved.get_tensor(name))
+    for key, tensor in load_file(folder / OPTIMIZER).items():
+        name, kind = key.split("/")
+        # A copy, so that the optimiser does not keep a deleted checkpoint's file mapped.
+        optimizer.state[weights[name]][kind] = tensor.to(model.device, copy=True)
+    return _read_state(folder)
+
+
+def save_model(model: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
+    """Writes a Hugging Face folder, in fp32: bf16 would round most of a short run's change away.
+
+    Not save_pretrained, which refuses some generation configs that from_pretrained accepts.
+    """
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+    model.config.dtype = model.dtype
+    model.config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def whole_folder(target: Path) -> Iterator[Path]:
+    """Yields a scratch folder that replaces `target` only once it is complete and on disk."""
+    scratch = target.with_name("partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in [*scratch.iterdir(), scratch]:
+            _flush(path)
+        shutil.rmtree(target, ignore_errors=True)
+        scratch.rename(target)
+        _flush(target.parent)
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and give the cause only as text.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise write_failure(target, error) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_failure(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"Could not write {path} ({error}): free some disk space, or lower train.keep_checkpoints."
+    )
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    state = json.loads((folder / STATE).read_text(errors="replace"))
+    if state["format"] > FORMAT:
+        raise UserError(f"{folder} was written by a newer drgrpo: upgrade, or delete that folder.")
+    return state

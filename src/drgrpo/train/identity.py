@@ -1,0 +1,51 @@
+"""What must be unchanged for a checkpoint to be resumed: settings, data, start model and code."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import drgrpo
+import drgrpo_kernels
+from drgrpo.train.loop import Trainer
+
+SETTINGS = {"steps", "seed", "kernels", "prompt", "reward", "rollout", "update", "train"}
+# These are the remedies for a full disk, a full GPU and too little time, so they may change.
+FREE = {
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.max_minutes",
+    "update.micro_batch_tokens",
+}
+CODE = ["*.py", "evaluate/sampling.py", "model/*.py", "rollout/*.py", "train/*.py"]
+NOT_CODE = {"cli.py", "doctor.py"}
+WEIGHT_STRIDE = 997  # any fine-tuning moves every weight, so a sample tells two models apart
+
+
+def identity(trainer: Trainer) -> dict[str, Any]:
+    """A flat mapping, so that a mismatch can be named. Call it before any training."""
+    settings: dict[str, Any] = {}
+    for name, value in trainer.config.model_dump(mode="json", include=SETTINGS).items():
+        is_section = isinstance(value, dict)
+        settings |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+
+    package = Path(drgrpo.__file__).parent
+    sources = [path for pattern in CODE for path in sorted(package.glob(pattern))]
+    sources += sorted(Path(drgrpo_kernels.__file__).parent.rglob("*.py"))
+    problems = [*trainer.problems, *trainer.validation]
+    data = [[[p.question, p.answer, dict(p.extra)] for p in problems], trainer.prompts]
+    weights = (weight.detach().flatten()[::WEIGHT_STRIDE] for weight in trainer.model.parameters())
+    return {name: value for name, value in settings.items() if name not in FREE} | {
+        "model": _digest(sample.cpu().numpy().tobytes() for sample in weights),
+        "data": _digest([json.dumps(data, sort_keys=True, default=str).encode()]),
+        "code": _digest(path.read_bytes() for path in sources if path.name not in NOT_CODE),
+        "reward code": trainer.rewards.fingerprint,
+    }
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""What a step's completions say about the run."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+SAMPLES = 8
+
+
+class Graded(NamedTuple):
+    question: str
+    answer: str
+    completion: str
+    tokens: int
+    finished: bool
+    correct: bool
+    reward: float
+    parts: dict[str, float]
+
+
+def mixed_groups(rows: Sequence[Graded], group_size: int) -> list[bool]:
+    return [
+        len({row.reward for row in rows[start : start + group_size]}) > 1
+        for start in range(0, len(rows), group_size)
+    ]
+
+
+def summarise(rows: Sequence[Graded], mixed: Sequence[bool], seconds: float) -> dict[str, float]:
+    """Leaves out a mean over nothing, such as the length of right answers when there are none."""
+    columns: dict[str, Sequence[float]] = {
+        "reward": [row.reward for row in rows],
+        "accuracy": [row.correct for row in rows],
+        "length_right": [row.tokens for row in rows if row.correct],
+        "length_wrong": [row.tokens for row in rows if not row.correct],
+        "cut_off_share": [not row.finished for row in rows],
+        "mixed_share": mixed,
+    }
+    for name in rows[0].parts:
+        columns[f"reward/{name}"] = [row.parts[name] for row in rows if name in row.parts]
+    metrics = {name: fmean(column) for name, column in columns.items() if column}
+    metrics["tokens_per_second"] = sum(row.tokens for row in rows) / seconds
+    if torch.cuda.is_available():
+        metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    return metrics
+
+
+def samples(rows: Sequence[Graded], group_size: int, step: int) -> list[dict[str, Any]]:
+    """The first completion of each of the first few groups: picked by place, never by merit."""
+    shown = ("question", "answer", "completion", "reward")
+    return [
+        {"step": step} | {name: getattr(row, name) for name in shown}
+        for row in rows[::group_size][:SAMPLES]
+    ]

@@ -1,0 +1,134 @@
+"""The train stage: runs the loop with validation, checkpoints and resume."""
+
+import logging
+import time
+from statistics import fmean
+
+from drgrpo.config import Config
+from drgrpo.data import Problem
+from drgrpo.data.prepare import load_split
+from drgrpo.errors import UserError
+from drgrpo.progress import progress
+from drgrpo.results import Outcome, Tracker
+from drgrpo.rewards import Rewards
+from drgrpo.train import ranks
+from drgrpo.train.checkpoints import Checkpoints, restore, save_model, whole_folder
+from drgrpo.train.faults import memory_explained, naming_last, stop_requests
+from drgrpo.train.identity import identity
+from drgrpo.train.journal import Journal, Row
+from drgrpo.train.loop import Trainer
+from drgrpo.train.metrics import samples
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, tracker: Tracker | None) -> Outcome:
+    problems, validation = load_split(config, "train"), load_split(config, "validation")
+    metrics = train_on(config, problems, validation, Rewards(config.reward), tracker)
+    rewards = [row["reward"] for row in metrics if "reward" in row]
+    accuracies = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
+    fifth = max(1, len(rewards) // 5)
+    details = {
+        "steps": metrics[-1]["step"],
+        "seconds": metrics[-1]["seconds"],
+        "reward_first_fifth": fmean(rewards[:fifth]),
+        "reward_last_fifth": fmean(rewards[-fifth:]),
+    }
+    if accuracies:
+        details |= {"validation_before": accuracies[0], "validation_after": accuracies[-1]}
+    return Outcome(details=details)
+
+
+def train_on(
+    config: Config,
+    problems: list[Problem],
+    validation: list[Problem],
+    rewards: Rewards,
+    tracker: Tracker | None = None,
+) -> list[Row]:
+    """Trains, writes the stage's folder, and returns the rows of its metrics.jsonl."""
+    with ranks.joined(), memory_explained():
+        run = Run(Trainer(config, problems, validation, rewards), tracker)
+        with naming_last(run.checkpoints), memory_explained():
+            run.start()
+            run.carry_on()
+            run.finish()
+    return run.journal.metrics
+
+
+class Run:
+    """All that surrounds the steps. Every rank decides alike, and rank 0 alone writes."""
+
+    def __init__(self, trainer: Trainer, tracker: Tracker | None) -> None:
+        self.trainer, self.config = trainer, trainer.config
+        keep = self.config.train.keep_checkpoints
+        self.checkpoints = Checkpoints(self.config.folder("checkpoints"), identity(trainer), keep)
+        self.journal = Journal(self.config.folder("train"), tracker)
+        self.step, self.seconds = 0, 0.0
+
+    def start(self) -> None:
+        trainer = self.trainer
+        (latest,) = ranks.gather([self.checkpoints.latest()] if ranks.index() == 0 else [])
+        if latest is not None:
+            log.info("Resuming from %s", latest)
+            state = restore(latest, trainer.model, trainer.updater.optimizer)
+            self.step, self.seconds = state["step"], state["seconds"]
+            trainer.order.dealt, trainer.order.mixed = state["dealt"], state["mixed"]
+            self.journal.add(state["metrics"], state["samples"])
+        elif trainer.validation:
+            self.journal.add([{"step": 0, "validation_accuracy": trainer.validate()}], [])
+
+    def carry_on(self) -> None:
+        config = self.config
+        with stop_requests() as stop, progress("Training", config.steps, self.step) as advance:
+            clock_zero = time.monotonic() - self.seconds
+            while not self._done():
+                self.step += 1
+                metrics, graded = self.trainer.step(self.step)
+                self.seconds = max(ranks.gather([time.monotonic() - clock_zero]))
+
+                due = self._done() or self.step % config.train.validate_every == 0
+                if due and self.trainer.validation:
+                    metrics["validation_accuracy"] = self.trainer.validate()
+                shown = samples(graded, config.rollout.group_size, self.step)
+                self.journal.add(
+                    [{"step": self.step, "seconds": self.seconds} | metrics],
+                    shown if due or self.step == 1 else [],
+                )
+                advance(1)
+
+                stopping = any(ranks.gather([stop.is_set()]))
+                if stopping or (
+                    self.step % config.train.checkpoint_every == 0 and not self._done()
+                ):
+                    self._save()
+                if stopping:
+                    raise UserError(f"Stopped after step {self.step}: run again to carry on.")
+
+    def finish(self) -> None:
+        if ranks.index() == 0:
+            with whole_folder(self.config.folder("train") / "model") as folder:
+                save_model(self.trainer.model, self.trainer.tokenizer, folder)
+            # They are three times the model's size, and a forced rerun should really train.
+            self.checkpoints.clear()
+        ranks.gather([])  # no rank returns before the model is there
+
+    def _done(self) -> bool:
+        minutes = self.config.train.max_minutes
+        return self.step >= self.config.steps or bool(minutes and self.seconds >= 60 * minutes)
+
+    def _save(self) -> None:
+        trainer = self.trainer
+        state = {
+            "step": self.step,
+            "seconds": self.seconds,
+            "dealt": trainer.order.dealt,
+            "mixed": trainer.order.mixed,
+            "metrics": self.journal.metrics,
+            "samples": self.journal.samples,
+        }
+        if ranks.index() == 0:
+            self.checkpoints.save(
+                trainer.model, trainer.tokenizer, trainer.updater.optimizer, state
+            )
+        ranks.gather([])  # torchrun kills every rank as soon as one stops

@@ -1,0 +1,57 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import drgrpo
+from drgrpo.data import Problem
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_example_trains(tiny_model_folder, monkeypatch):
+    example = Path(__file__).parents[1] / "examples" / "six_words.py"
+    monkeypatch.setattr(sys, "argv", [example, f"model={tiny_model_folder}", "steps=2"])
+    trained = runpy.run_path(str(example))["trained"]
+    assert [row["step"] for row in trained.metrics] == [1, 2]
+    assert all(row["reward/six_words"] > 0 < row["gradient_norm"] for row in trained.metrics)
+    assert (trained.model / "config.json").exists()
+
+
+def test_rewards_see_the_questions_as_written_with_their_columns(tiny_model_folder):
+    seen = set()
+
+    def reward(prompts, answer, level, **_):
+        seen.update(zip(prompts, answer, level, strict=True))
+        return [0] * len(prompts)
+
+    problems = [{"question": "1 - 1?", "answer": 0, "level": 1}, Problem("2?", "2", {"level": 2})]
+    rollout = {"prompts": 2, "group_size": 2, "max_new_tokens": 2}
+    drgrpo.fit(problems, rewards=[reward], model=str(tiny_model_folder), steps=1, rollout=rollout)
+    assert seen == {("1 - 1?", "0", 1), ("2?", "2", 2)}
+
+
+@pytest.mark.parametrize(
+    ("problems", "settings", "message"),
+    [
+        ([], {}, "no problems"),
+        ([("2 + 2?", 4)], {}, r"problems\[0\] is .*expected a Problem"),
+        ([{"question": "Why?"}], {}, "Nothing can be rewarded"),
+        ([Problem("2 + 2?", "4")], {"stepz": 1}, "unknown setting stepz"),
+        ([Problem("2 + 2?", "4")], {"data": "generated"}, "drop the `data` setting"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(problems, settings, message):
+    with pytest.raises(drgrpo.UserError, match=message):
+        drgrpo.fit(problems, **settings)
+    assert not Path("results").exists()
+
+
+def test_importing_the_package_leaves_torch_alone():
+    code = "import sys, drgrpo; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

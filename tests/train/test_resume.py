@@ -1,0 +1,187 @@
+import json
+import logging
+import math
+import os
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from drgrpo.errors import UserError
+from drgrpo.train.loop import Trainer
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@contextmanager
+def before_step(number, action):
+    """Calls action(trainer) as that step begins, and yields the steps that were begun."""
+    step, begun = Trainer.step, []
+
+    def disturbed(trainer, current):
+        begun.append(current)
+        if current == number:
+            action(trainer)
+        return step(trainer, current)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", disturbed)
+        yield begun
+
+
+def saved():
+    return sorted(Path().glob("results/python/checkpoints/*/*"))
+
+
+@pytest.fixture
+def stop_at(tiny_run):
+    def stop(step, number=signal.SIGTERM, **changes):
+        with (
+            before_step(step, lambda _: signal.raise_signal(number)),
+            pytest.raises(UserError, match=f"Stopped after step {step}"),
+        ):
+            tiny_run(**changes)
+
+    return stop
+
+
+@pytest.fixture
+def resumes_exactly(tiny_run, outputs, unbroken):
+    def check(after_step, **changes):
+        with before_step(None, None) as begun:
+            tiny_run(**changes)
+        assert begun[0] == after_step + 1
+        assert outputs(Path()) == outputs(unbroken)
+
+    return check
+
+
+def test_ten_kills_change_nothing(tiny_run_script, tiny_model_folder, outputs, unbroken):
+    alike = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, tiny_run_script, tiny_model_folder, "--killed"]
+    done = subprocess.run(command, env=os.environ | alike, stdout=subprocess.PIPE, check=True)
+    tries = [line.split() for line in done.stdout.decode().splitlines()]
+
+    assert [status for status, *_ in tries] == [str(-signal.SIGKILL)] * 10
+    assert any("partial" in folders for folders in tries)
+    assert any("step-00000002" in folders for folders in tries)
+    assert outputs(Path()) == outputs(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_stops(stop_at, resumes_exactly, number):
+    handler = signal.getsignal(number)
+    stop_at(5, number)
+    assert [path.name for path in saved()] == ["step-00000004", "step-00000005"]
+    assert signal.getsignal(number) == handler
+    resumes_exactly(5, **{"train.checkpoint_every": 7})
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(stop_at, resumes_exactly, caplog, name):
+    stop_at(3)
+    file = saved()[-1] / name
+    os.truncate(file, file.stat().st_size - 1)
+    resumes_exactly(2)
+    assert "damaged checkpoint" in caplog.text
+
+
+def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint(tiny_run, resumes_exactly):
+    # A limit on file size makes real writes fail part-way, as a full disk does.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with (
+            before_step(3, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))),
+            pytest.raises(UserError, match=r"free some disk space.*step-00000002$"),
+        ):
+            tiny_run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in saved()] == ["step-00000002"]
+    resumes_exactly(2)
+
+
+def poison_the_gradient(trainer):
+    trainer.updater.policy.final_norm.register_hook(lambda grad: grad * math.nan)
+
+
+def run_out_of_memory(trainer):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(poison_the_gradient, "norm is nan"), (run_out_of_memory, "lower update.micro_batch_tokens")],
+)
+def test_a_fault_is_explained_and_loses_nothing(tiny_run, resumes_exactly, fault, message):
+    with before_step(4, fault), pytest.raises(UserError, match=f"{message}.*step-00000002$"):
+        tiny_run()
+    resumes_exactly(2, **{"update.micro_batch_tokens": 1000})
+
+
+def other_reward(completions, **_):
+    return [len(text) for text in completions]
+
+
+@pytest.mark.parametrize("what", ["seed", "update.kl", "data", "reward code", "model", "code"])
+def test_another_runs_checkpoint_is_named_and_left_alone(
+    tiny_run, stop_at, caplog, monkeypatch, what
+):
+    stop_at(1)
+    (theirs,) = saved()
+    changes = {
+        "seed": {"seed": 1},
+        "update.kl": {"update.kl": 0},
+        "data": {"problems": [{"question": "Why?"}]},
+        "reward code": {"reward": other_reward},
+        "model": {"model": str(theirs)},  # a checkpoint is also a model to start from
+        "code": {},
+    }[what]
+    if what == "code":
+        read = Path.read_bytes
+        monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.stem == "objective"))
+
+    with caplog.at_level(logging.WARNING), before_step(None, None) as begun:
+        tiny_run(**changes, **{"train.max_minutes": 1e-9})
+    assert begun == [1]
+    assert f"which differs in: {what}\n" in caplog.text
+    assert saved() == [theirs]
+
+
+def test_a_newer_format_is_refused_and_kept(tiny_run, stop_at):
+    stop_at(1)
+    file = saved()[0] / "state.json"
+    file.write_text(json.dumps({"format": 2}))
+    with pytest.raises(UserError, match="newer drgrpo"):
+        tiny_run()
+    assert file.exists()
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_resumes_with_its_weights_and_moments(tiny_run, stop_at):
+    stop_at(3, device="cuda")
+    weights, moments = (
+        load_file(saved()[-1] / f"{name}.safetensors") for name in ("model", "optimizer")
+    )
+
+    def compare(trainer):
+        for name, weight in trainer.model.named_parameters():
+            assert torch.equal(weight.cpu(), weights[name])
+            for kind in ("step", "exp_avg", "exp_avg_sq"):
+                restored = trainer.updater.optimizer.state[weight][kind]
+                assert torch.equal(restored.cpu(), moments[f"{name}/{kind}"])
+
+    with before_step(4, compare) as begun:
+        rows = tiny_run(device="cuda").metrics
+    assert begun[0] == 4
+    assert [row["step"] for row in rows] == list(range(9))
+    assert all(row["logprob_gap"] < 0.05 for row in rows[1:])

@@ -1,0 +1,208 @@
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drgrpo.config.training import UpdateConfig
+from drgrpo.errors import UserError
+from drgrpo.objective import dr_grpo_loss, group_advantages
+from drgrpo.rollout import Engine
+from drgrpo.train.update import Updater
+
+VOCAB, TEMPERATURE = 300, 0.7  # the tiny model has 320 rows
+
+
+def updater_for(model, dtype=torch.float32, **changes):
+    config = UpdateConfig(**{"gradient_clip": 1e9} | changes)
+    return Updater(model, config, VOCAB, TEMPERATURE, dtype)
+
+
+def gradient(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def relative_error(value, expected):
+    return ((value - expected).norm() / expected.norm()).item()
+
+
+def naive_logprobs(model, prompts, rollout, row):
+    prompt = prompts[row * len(prompts) // len(rollout.lengths)]
+    completion = rollout.tokens[row, : rollout.lengths[row]].tolist()
+    logits = model(torch.tensor([prompt + completion], device=model.device)).logits[0]
+    logprobs = (logits[:, :VOCAB].float() / TEMPERATURE).log_softmax(-1)
+    return torch.stack([logprobs[len(prompt) + t - 1, token] for t, token in enumerate(completion)])
+
+
+def naive_update(model, config, prompts, rollout, rewards, reference=None):
+    """The paper's formula, one sequence at a time, on the plain transformers model."""
+    (groups, size), cap = rewards.shape, rollout.tokens.shape[1]
+    old_model = copy.deepcopy(model).requires_grad_(False)
+    optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, config.betas)
+    for number in list(range(config.minibatches)) * config.epochs:
+        optimizer.zero_grad()
+        rows = [row for row in range(groups * size) if row // size % config.minibatches == number]
+        for row in rows:
+            group = rewards[row // size].double()
+            advantage = (group[row % size] - group.mean()).item()
+            new, old = (naive_logprobs(m, prompts, rollout, row) for m in (model, old_model))
+            if config.loss == "grpo":
+                advantage /= group.std().item() + 1e-4
+            ratio = (new - old).exp()
+            clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+            gain = torch.min(ratio * advantage, clipped * advantage)
+            if config.importance_cap:
+                weight = (old - rollout.logprobs[row, : len(old)]).exp()
+                gain = gain * weight.clamp(max=config.importance_cap)
+            if config.kl:
+                r = (naive_logprobs(reference, prompts, rollout, row).detach() - new).exp()
+                gain = gain - config.kl * (r - r.log() - 1)
+            divisor = len(rows) * (len(new) if config.loss == "grpo" else cap)
+            (-gain.sum() / divisor).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.gradient_clip)
+        optimizer.step()
+
+
+@settings(max_examples=15)
+@given(
+    seed=st.integers(0, 1000),
+    groups=st.integers(2, 4),
+    group_size=st.integers(2, 4),
+    cap=st.integers(1, 12),
+    budget=st.integers(1, 120),
+    tied=st.sampled_from([(), (0,), (1,)]),
+    family=st.sampled_from(["qwen2", "llama"]),
+    tied_embeddings=st.booleans(),
+)
+def test_the_packed_gradient_is_the_naive_one(
+    tiny_model, random_batch, seed, groups, group_size, cap, budget, tied, family, tied_embeddings
+):
+    ours, naive = (tiny_model(family, tie_word_embeddings=tied_embeddings) for _ in range(2))
+    batch = random_batch(seed, groups, group_size, cap, tied)
+    updater = updater_for(ours, micro_batch_tokens=budget)
+    metrics = updater.step(*batch)
+    naive_update(naive, updater.config, *batch)
+    assert relative_error(gradient(ours), gradient(naive)) < 1e-4
+    assert metrics["gradient_norm"] == pytest.approx(gradient(naive).norm().item(), rel=1e-3)
+
+
+def test_the_packed_gradient_is_that_of_the_public_loss(tiny_model, random_batch):
+    ours, plain = tiny_model(), tiny_model()
+    prompts, rollout, rewards = random_batch()
+    updater_for(ours).step(prompts, rollout, rewards)
+
+    rows = [naive_logprobs(plain, prompts, rollout, row) for row in range(rewards.numel())]
+    logprobs = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    mask = torch.arange(logprobs.shape[1]) < rollout.lengths[:, None]
+    advantages = group_advantages(rewards).flatten()
+    dr_grpo_loss(logprobs, logprobs, advantages, mask, rollout.tokens.shape[1]).backward()
+    assert relative_error(gradient(ours), gradient(plain)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"loss": "grpo"},
+        {"kl": 0.5},
+        {"importance_cap": 1.5},
+        {"epochs": 3},
+        {"minibatches": 2},
+        {"gradient_clip": 0.01},
+        {"epochs": 2, "minibatches": 2, "kl": 0.5, "importance_cap": 1.5},
+    ],
+    ids=str,
+)
+def test_each_option_follows_its_formula(tiny_model, random_batch, changes):
+    ours, naive = tiny_model(), tiny_model(seed=1)
+    updater = updater_for(ours, learning_rate=1e-4, micro_batch_tokens=25, **changes)
+    ours.load_state_dict(naive.state_dict())  # so that the policy and the reference differ
+    start, batch = weights(ours), random_batch(tied=[1])
+
+    metrics = updater.step(*batch)
+    naive_update(naive, updater.config, *batch, reference=tiny_model())
+
+    assert relative_error(gradient(ours), gradient(naive)) < 1e-3
+    assert relative_error(weights(ours) - start, weights(naive) - start) < 1e-2
+    assert ("kl" in metrics) == ("kl" in changes)
+    if "minibatches" not in changes:
+        assert (metrics["clip_share"] > 0) == ("epochs" in changes)
+
+
+def test_tied_groups_and_old_logprobs_cost_no_pass(tiny_model, random_batch):
+    prompts, rollout, rewards = random_batch(tied=[0, 1, 3])
+    updater, rows_seen = updater_for(tiny_model(), epochs=2), []
+    updater.policy.register_forward_hook(lambda _, inputs, hidden: rows_seen.append(len(hidden)))
+    updater.step(prompts, rollout, rewards)
+    assert len(rows_seen) == 2
+    assert rows_seen[0] <= len(prompts[2]) + rollout.lengths[6:9].sum()
+
+
+def test_a_step_of_ties_moves_nothing_and_the_next_one_learns(tiny_model, random_batch):
+    model = tiny_model()
+    updater, start = updater_for(model), weights(model)
+    assert updater.step(*random_batch(tied=range(4)))["gradient_norm"] == 0
+    assert torch.equal(weights(model), start)
+    assert all(map(math.isfinite, updater.step(*random_batch()).values()))
+    assert not torch.equal(weights(model), start)
+
+
+def test_updates_too_small_for_bf16_add_up(tiny_model, random_batch):
+    model = tiny_model(num_hidden_layers=1)
+    norm = model.model.norm.weight.detach().fill_(1.0)
+    updater = updater_for(model, torch.bfloat16, learning_rate=1e-6, epochs=100, clip=1e3)
+    updater.step(*random_batch(groups=1))
+    assert norm.median().item() != 1
+    assert (norm - 1).abs().median().item() == pytest.approx(1e-4, rel=0.05)
+
+
+def test_a_nan_gradient_is_refused_before_it_reaches_the_weights(tiny_model, random_batch):
+    model = tiny_model()
+    prompts, rollout, rewards = random_batch()
+    updater, start = updater_for(model), weights(model)
+    rewards[0, 1] = math.nan
+    with pytest.raises(UserError, match=r"norm is nan.*update\.learning_rate"):
+        updater.step(prompts, rollout, rewards)
+    assert torch.equal(weights(model), start)
+
+
+def test_sampler_and_trainer_agree_also_after_an_update(tiny_model, random_batch):
+    model = tiny_model()
+    prompts, _, rewards = random_batch()
+    engine, updater = Engine(model, vocab_size=VOCAB), updater_for(model, learning_rate=1e-2)
+    for seed in range(2):
+        rollout = engine.generate(prompts, 3, 7, TEMPERATURE, seed)
+        assert updater.step(prompts, rollout, rewards)["logprob_gap"] < 1e-4
+    assert updater.step(prompts, rollout, rewards)["logprob_gap"] > 0.1  # now stale
+
+
+def test_the_divisor_is_the_cap_even_when_every_row_stops_early(tiny_model):
+    engine = Engine(tiny_model(), vocab_size=VOCAB, eos_ids=tuple(range(VOCAB)))
+    rollout = engine.generate([[5, 6]], 2, 40)
+    assert rollout.lengths.tolist() == [1, 1]
+    assert rollout.tokens.shape == (2, 40)
+
+
+@pytest.mark.gpu
+def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(tiny_model, random_batch):
+    def on_gpu(prompts, rollout, rewards):
+        return prompts, replace(rollout, **{k: v.cuda() for k, v in vars(rollout).items()}), rewards
+
+    ours, exact, rounded = tiny_model().cuda(), tiny_model().cuda(), tiny_model().cuda().bfloat16()
+    batch = on_gpu(*random_batch(cap=40, tied=[1]))
+    updater = updater_for(ours, torch.bfloat16, micro_batch_tokens=150)
+    updater.step(*batch)
+    for model in (exact, rounded):
+        naive_update(model, updater.config, *batch)
+    allowed = 2 * relative_error(gradient(rounded).float(), gradient(exact))
+    assert relative_error(gradient(ours), gradient(exact)) < allowed
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for seed in range(1, 4):
+            updater.step(*on_gpu(*random_batch(seed, cap=30 + 7 * seed)))

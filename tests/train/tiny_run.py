@@ -1,0 +1,69 @@
+"""A run that uses every kind of state: Adam's moments, a reference model and revisits.
+
+python tiny_run.py MODEL [KEY=VALUE ...]   trains once, alone or under torchrun
+python tiny_run.py MODEL --killed          is killed ten times on the way
+"""
+
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import drgrpo
+from drgrpo.train.checkpoints import Checkpoints
+from drgrpo.train.loop import Trainer
+
+PROBLEMS = [{"question": "?" * n, "answer": n % 10} for n in range(1, 14)]
+SETTINGS = {
+    "preset": "gpu",
+    "steps": 8,
+    "rollout": {"prompts": 4, "group_size": 3, "max_new_tokens": 6, "revisit": 0.5},
+    "update": {"learning_rate": 1e-3, "kl": 0.01},
+    "reward": {"cut_off": None},
+    "train": {"validate_every": 3, "checkpoint_every": 2},
+}
+
+
+def low_ids(completion_ids, **_):
+    return [sum(token < 100 for token in ids) // 2 for ids in completion_ids]
+
+
+def run(problems=PROBLEMS[:10], reward=low_ids, **changes):
+    return drgrpo.fit(problems, rewards=[reward], validation=PROBLEMS[10:], **SETTINGS | changes)
+
+
+def die_within(function, entries, calls):
+    """SIGKILL, `calls` calls after `function` is entered `entries` times: it needs no clock."""
+
+    def count(frame, event, argument):
+        nonlocal entries, calls
+        entries -= event == "call" and frame.f_code is function.__code__
+        calls -= entries <= 0
+        if calls == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(count)
+
+
+def run_killed(model):
+    rng = random.Random(0)
+    step, save = Trainer.step, Checkpoints.save
+    for function, entries in zip([step, save] * 5, [1, 1, 3, 1, 2, 2, 1, 1, 2, 1], strict=True):
+        calls = rng.randrange(1, 10_000)
+        if (child := os.fork()) == 0:  # a fork spares each try the imports
+            die_within(function, entries, calls)
+            run(model=model)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(status, *sorted(path.name for path in Path().glob("results/*/checkpoints/*/*")))
+        sys.stdout.flush()
+    run(model=model)
+
+
+if __name__ == "__main__":
+    model, *arguments = sys.argv[1:]
+    if arguments == ["--killed"]:
+        run_killed(model)
+    else:
+        run(model=model, **dict(argument.split("=") for argument in arguments))
