@@ -2,12 +2,20 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from drgrpo.config.section import Section
+
+Peer = Literal["vllm", "trl", "generate_batch"]
 
 
 class BenchConfig(Section):
     workloads: tuple[Literal["small", "wide", "ragged"], ...] = ("small", "wide")
     ladder: Literal["short", "full"] = "short"
-    repeats: PositiveInt = 3
+    peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
+    vllm_python: str | None = None
+    repeats: PositiveInt = 5
+    repeat_seconds: PositiveFloat = 10.0
+    parallel: PositiveInt = 8
+    timeout_seconds: PositiveFloat = 900.0
+    traces: bool = False

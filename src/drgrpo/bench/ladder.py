@@ -1,0 +1,134 @@
+"""Turns settings into jobs, and measures those that have no result waiting.
+
+Results wait in results/<run>/rungs/ until their stage has succeeded and taken them. So a failed
+stage measures only what is missing when it runs again, and a forced rerun measures everything.
+"""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import drgrpo
+import drgrpo_kernels
+from drgrpo.bench import runner
+from drgrpo.bench.jobs import Job, Result, Task
+from drgrpo.bench.workloads import WORKLOADS, qwen_shaped_config, random_prompts
+from drgrpo.config import Config
+from drgrpo.config.load import load_config
+from drgrpo.errors import UserError
+from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
+from drgrpo.prompts import encode_prompts
+
+RAGGED_CAP = 512
+log = logging.getLogger(__name__)
+
+
+def why_not(config: Config, ours: bool) -> str | None:
+    """The reason why nothing can be timed here, if there is one."""
+    if not torch.cuda.is_available():
+        return "there is no CUDA GPU"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the workloads are in bf16, which this GPU does not have"
+    if ours and config.kernels != "cute":
+        return "kernels=torch leaves no kernel to time"
+    return None
+
+
+def make_jobs(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Job]:
+    tasks = {name: make_task(config, name) for name in {workload for _, workload in pairs}}
+    jobs = [Job(rung=rung, task=tasks[name], settings=config.bench) for rung, name in pairs]
+    if config.bench.traces:
+        for job in jobs:
+            job.trace = config.folder("rungs") / f"{job.name}.trace.json.gz"
+    return jobs
+
+
+def make_task(config: Config, name: str) -> Task:
+    if name == "ragged":
+        return _ragged(config)
+    workload = WORKLOADS["small" if name == "article" else name]
+    task = Task(
+        name=name,
+        prompts=random_prompts(workload, qwen_shaped_config().vocab_size),
+        group_size=workload.group_size,
+        new_tokens=workload.new_tokens,
+    )
+    if name == "article":
+        article = load_config({"preset": "article"})
+        task.top_p, task.update = article.rollout.top_p, article.update
+    return task
+
+
+def _ragged(config: Config) -> Task:
+    from drgrpo.data.prepare import load_split  # imports `datasets`, which takes seconds
+
+    folder = str(config.folder("train") / "model")
+    if not Path(folder).is_dir():
+        raise UserError(f"The ragged workload needs the trained model in {folder}: run `train`.")
+    wide, tokenizer = WORKLOADS["wide"], load_tokenizer(folder)
+    problems = load_split(config, "validation")[: wide.prompts]
+    return Task(
+        name="ragged",
+        prompts=encode_prompts(problems, tokenizer, config.prompt),
+        group_size=wide.group_size,
+        new_tokens=RAGGED_CAP,
+        eos_ids=list(eos_ids(load_model(folder, device="cpu"), tokenizer)),
+        model=folder,
+    )
+
+
+def measure(jobs: Sequence[Job], folder: Path, again: bool = False) -> list[Result]:
+    """One result for each job, or a UserError that names every rung that failed, and why."""
+    folder.mkdir(parents=True, exist_ok=True)
+    code = _code_and_machine()
+    keys = {job.name: _key(job, code) for job in jobs}
+
+    def is_waiting(job: Job) -> bool:
+        result, key = _read(folder, job), folder / f"{job.name}.key"
+        return bool(result and not result.faults and key.exists()) and (
+            key.read_text() == keys[job.name]
+        )
+
+    missing = [job for job in jobs if again or not is_waiting(job)]
+    for job in missing:
+        for stale in folder.glob(f"{job.name}.*"):
+            stale.unlink()
+        (folder / f"{job.name}.key").write_text(keys[job.name])
+    errors = runner.run(missing, folder)
+
+    results = {job.name: result for job in jobs if (result := _read(folder, job))}
+    for result in results.values():
+        log.info("%s", result.summary())
+    errors |= {name: "; ".join(result.faults) for name, result in results.items() if result.faults}
+    if errors:
+        causes = " | ".join(f"{name}: {cause}" for name, cause in errors.items())
+        raise UserError(f"{causes} (logs and the other rungs' results are kept in {folder})")
+    return list(results.values())
+
+
+def _read(folder: Path, job: Job) -> Result | None:
+    """A file from another version is only a result that has to be measured again."""
+    try:
+        return Result.model_validate_json((folder / f"{job.name}.json").read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _key(job: Job, code: str) -> str:
+    weights = sorted(Path(job.task.model).iterdir()) if job.task.model else []
+    work = job.model_dump_json(include={"rung", "task", "trace"})
+    facts = (code, work, job.settings.repeats, [file.stat().st_mtime_ns for file in weights])
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _code_and_machine() -> str:
+    card = torch.cuda.get_device_properties().uuid if torch.cuda.is_available() else None
+    digest = hashlib.sha256(f"{card} {version('torch')} {version('transformers')}".encode())
+    for package in (drgrpo, drgrpo_kernels):
+        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,133 @@
+"""Warms, times, explains and checks a rollout, in the same way for every rung."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from drgrpo.bench import checks
+from drgrpo.bench.jobs import Job, Measure, Result, Sample, Sampler
+from drgrpo.bench.stock_graph import StockGraph
+from drgrpo.bench.timer import wall_seconds
+from drgrpo.config.bench import BenchConfig
+from drgrpo.integration.activity import Activity, gpu_activity
+from drgrpo.integration.guard import Compilation, faults, watch_compiler
+from drgrpo.results import Figure
+from drgrpo.rollout import Engine
+
+BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow rung's whole rollout
+
+
+def stock_graph(job: Job) -> Measure:
+    return warm(job, lambda: StockGraph(job.task.load(), job.task), guarded=True)
+
+
+def engine(job: Job) -> Measure:
+    task = job.task
+
+    def build() -> Sampler:
+        model = task.load()
+        ours = Engine(model, vocab_size=model.config.vocab_size, eos_ids=task.eos_ids or None)
+
+        def sample(new_tokens: int, seed: int) -> Sample:
+            rollout = ours.generate(
+                task.prompts, task.group_size, new_tokens, seed=seed, ignore_eos=not task.eos_ids
+            )
+            return Sample(rollout.tokens, rollout.lengths, rollout.logprobs)
+
+        return sample
+
+    return warm(job, build, guarded=True)
+
+
+def warm(
+    job: Job,
+    build: Callable[[], Sampler],
+    *,
+    guarded: bool = False,
+    brief: bool = False,
+    explained: bool = True,
+    greedy: Callable[[], Sample] | None = None,
+) -> Measure:
+    """Builds and warms a sampler, and returns the function that measures it.
+
+    `guarded` rungs are meant to stay compiled and in CUDA graphs. `brief` ones are warmed and
+    profiled on a few tokens. `greedy` gives a further output to check.
+    """
+    task = job.task
+    with watch_compiler() as cold:
+        sampler = build()
+        for seed in (0, 1):
+            sampler(min(BRIEF[1], task.new_tokens) if brief else task.new_tokens, seed)
+
+    def measure() -> Result:
+        samples: list[Sample] = []
+        with watch_compiler() as later:
+            seconds = repeat(
+                lambda: samples.append(sampler(task.new_tokens, len(samples))), job.settings
+            )
+        steps = [int(sample.lengths.max()) for sample in samples]
+        per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
+        figure = Figure.median("rollout", task.name, job.rung, "ms per step", per_step)
+        result = Result(figures=[figure])
+
+        launches = None
+        if explained:
+            activity = _profile(job, sampler, brief)
+            result.explanation = _explain(figure, cold, later, activity, samples[0], seconds)
+            launches = activity.graph_launches if torch.cuda.is_available() else None
+        if guarded:
+            result.faults += faults(cold, later, launches)
+        result.checks = checks.check(task, samples[-1], greedy() if greedy else None)
+        result.faults += checks.failures(result.checks)
+        return result
+
+    return measure
+
+
+def repeat(call: Callable[[], object], settings: BenchConfig) -> list[float]:
+    """Seconds for each call. A slow rung stops early, once it has used `repeat_seconds`."""
+    seconds: list[float] = []
+    while len(seconds) < settings.repeats and sum(seconds) < settings.repeat_seconds:
+        seconds += wall_seconds(call, 1)
+    return seconds
+
+
+def _profile(job: Job, sampler: Sampler, brief: bool) -> Activity:
+    """Totals for a whole rollout with seed 0, prefill included."""
+    whole = job.task.new_tokens
+    if not brief or whole <= BRIEF[1]:
+        return gpu_activity(partial(sampler, whole, 0), job.trace)
+    few, more = BRIEF
+    start = gpu_activity(partial(sampler, few, 0))
+    end = gpu_activity(partial(sampler, more, 0), job.trace)
+    scale = (whole - few) / (more - few)
+    return Activity(*(a + (b - a) * scale for a, b in zip(start, end, strict=True)))
+
+
+def _explain(
+    figure: Figure,
+    cold: Compilation,
+    later: Compilation,
+    activity: Activity,
+    sample: Sample,
+    seconds: list[float],
+) -> dict[str, object]:
+    steps = int(sample.lengths.max())
+    return {
+        "system": figure.system,
+        "workload": figure.workload,
+        "ms_per_step": figure.value,
+        "steps": steps,
+        "live_rows": int(sample.lengths.sum()) / steps,
+        "kernel_launches": activity.kernel_launches / steps,
+        "graph_launches": activity.graph_launches / steps,
+        "compiled_graphs": cold.graphs + later.graphs,
+        "graph_breaks": cold.graph_breaks + later.graph_breaks,
+        "recompilations": len(cold.recompilations + later.recompilations),
+        "cuda_graph_skips": cold.cuda_graph_skips + later.cuda_graph_skips,
+        # Against the time without the profiler, which slows the host. It also stretches
+        # kernels a little, hence the cap.
+        "gpu_busy": min(1.0, activity.busy_seconds / statistics.median(seconds)),
+    }

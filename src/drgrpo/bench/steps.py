@@ -1,0 +1,98 @@
+"""Times a whole training step: rollout, reward, scoring and update."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from drgrpo.answers import is_correct
+from drgrpo.bench.jobs import Job, Measure, Result
+from drgrpo.bench.rollouts import repeat
+from drgrpo.results import Figure
+from drgrpo.rollout import Engine
+from drgrpo.train.update import Updater
+
+Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
+
+
+def drgrpo_step(job: Job) -> Measure:
+    task = job.task
+    model = task.load(torch.float32)
+    tokenizer = number_tokenizer(model.config.vocab_size)
+    engine = Engine(model)
+    updater = Updater(model, task.update, model.config.vocab_size, 1.0, engine.dtype)
+
+    def step(seed: int) -> Phases:
+        started = clock()
+        rollout = engine.generate(
+            task.prompts,
+            task.group_size,
+            task.new_tokens,
+            seed=seed,
+            top_p=task.top_p,
+            ignore_eos=True,
+        )
+        sampled = clock()
+        rewards = torch.tensor(mixed_rewards(tokenizer.batch_decode(rollout.tokens.tolist())))
+        rewarded = clock()
+        metrics = updater.step(task.prompts, rollout, rewards.view(-1, task.group_size))
+        return {
+            "rollout": sampled - started,
+            "reward": rewarded - sampled,
+            "scoring": metrics["seconds_scoring"],
+            "update": metrics["seconds_update"],
+        }
+
+    step(0)
+    return step_timer(job, "drgrpo", model, step)
+
+
+def step_timer(job: Job, system: str, model: Any, step: Callable[[int], Phases]) -> Measure:
+    """`step` is warm, takes a seed, and returns its phases if it can tell them apart."""
+    workload = job.task.name
+
+    def measure() -> Result:
+        watched = model.base_model.layers[0].mlp.up_proj.weight
+        before = watched.detach().clone()
+        steps: list[Phases] = []
+        seconds = repeat(lambda: steps.append(step(len(steps) + 1)), job.settings)
+
+        result = Result(figures=[Figure.median("train_step", workload, system, "s", seconds)])
+        if steps[0]:
+            updates = [phases["scoring"] + phases["update"] for phases in steps]
+            result.figures.append(Figure.median("update", workload, system, "s", updates))
+            result.phases = {"system": system, "workload": workload} | {
+                name: statistics.median(phases[name] for phases in steps) for name in steps[0]
+            }
+        if torch.cuda.is_available():
+            peak = [torch.cuda.max_memory_allocated() / 2**30]
+            result.figures.append(Figure.median("peak_memory", workload, system, "GiB", peak))
+        if torch.equal(before, watched) or not watched.isfinite().all():
+            result.faults.append("wrong output: the weights did not move, or are not finite")
+        return result
+
+    return measure
+
+
+def mixed_rewards(completions: list[str], **_: object) -> list[float]:
+    """Grades each text, for the time that takes, and mixes every group, so none is skipped."""
+    return [is_correct(text, "0") / 2 + row % 2 for row, text in enumerate(completions)]
+
+
+def number_tokenizer(size: int) -> Any:
+    """Spells each token as its id. Its EOS lies beyond the model's vocabulary, so no row stops."""
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    tokenizer.pad_token = "0"
+    return tokenizer
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from drgrpo.bench.jobs import Job, Task
+from drgrpo.bench.plain_step import plain_step
+from drgrpo.bench.steps import drgrpo_step, mixed_rewards, number_tokenizer, step_timer
+from drgrpo.config.bench import BenchConfig
+from drgrpo.config.training import UpdateConfig
+
+
+@pytest.fixture
+def job(tiny_model_folder):
+    task = Task(
+        name="tiny",
+        prompts=[[5, 6, 7], [8, 0, 10]],
+        group_size=2,
+        new_tokens=6,
+        model=str(tiny_model_folder),
+        top_p=0.95,
+        update=UpdateConfig(epochs=2, kl=0.04),
+    )
+    yield Job(rung="step", task=task, settings=BenchConfig(repeats=1))
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@pytest.mark.parametrize("prepare", [drgrpo_step, plain_step])
+def test_a_step_is_split_into_phases_that_fit_inside_it(prepare, job):
+    result = prepare(job)()
+    figures = {figure.measure: figure.value for figure in result.figures}
+    phases = [result.phases[name] for name in ("rollout", "reward", "scoring", "update")]
+    assert result.faults == []
+    assert min(phases) > 0
+    assert sum(phases) <= figures["train_step"]
+    assert figures["update"] == sum(phases[2:])
+
+
+def test_trl_takes_whole_steps_of_full_rows(job, monkeypatch):
+    pytest.importorskip("trl")
+    from drgrpo.bench import trl_step
+
+    seen = []
+
+    def rewards(prompts, completions, completion_ids, **_):
+        seen.append((sorted(set(prompts)), [len(ids) for ids in completion_ids]))
+        return mixed_rewards(completions)
+
+    monkeypatch.setattr(trl_step, "mixed_rewards", rewards)
+    result = trl_step.trl_step(job)()
+    assert result.faults == []
+    assert result.figures[0].measure == "train_step"
+    assert seen == [(["5 6 7", "8 0 10"], [6] * 4)] * 2
+
+
+def test_a_step_that_learns_nothing_is_a_fault(job):
+    result = step_timer(job, "idle", job.task.load(), lambda seed: {})()
+    assert "did not move" in result.faults[0]
+
+
+def test_numbers_are_spelt_as_their_own_tokens():
+    tokenizer = number_tokenizer(320)
+    assert tokenizer("10 0 300")["input_ids"] == [10, 0, 300]
+    assert tokenizer.eos_token_id == 320
