@@ -46,13 +46,11 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """Reads JSON Lines, or the compressed copy that an export keeps. No file gives no rows."""
-    packed = path.with_name(f"{path.name}.xz")
+    """Reads JSON Lines, or the compressed parts that an export keeps. No file gives no rows."""
     if path.exists():
         content = path.read_bytes()
-    elif packed.exists():
-        content = lzma.decompress(packed.read_bytes())
     else:
-        return []
+        parts = sorted(path.parent.glob(f"{path.name}*.xz"))
+        content = b"".join(lzma.decompress(part.read_bytes()) for part in parts)
     # Split as bytes: str.splitlines would also cut at a U+2028 inside a completion.
     return [json.loads(line) for line in content.splitlines() if line.strip()]

@@ -13,18 +13,16 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def headline_figures(records: Mapping[str, Record]) -> list[tuple[Figure, Record]]:
-    """Grouped by measure and workload. Of two stages that time the same thing, the first counts."""
-    groups: dict[str, dict[str, dict[str, tuple[Figure, Record]]]] = {}
+    """By measure and workload. Of a figure measured twice on one card, the first counts."""
+    found: dict[tuple[str, str, str, str | None], tuple[Figure, Record]] = {}
     for record in records.values():
         for figure in record.figures:
-            systems = groups.setdefault(figure.measure, {}).setdefault(figure.workload, {})
-            systems.setdefault(figure.system, (figure, record))
-    return [
-        pair
-        for workloads in groups.values()
-        for systems in workloads.values()
-        for pair in systems.values()
-    ]
+            key = (figure.measure, figure.workload, figure.system, record.hardware.gpu)
+            found.setdefault(key, (figure, record))
+    measures = [key[0] for key in found]
+    workloads = [key[1] for key in found]
+    order = sorted(found, key=lambda key: (measures.index(key[0]), workloads.index(key[1])))
+    return [found[key] for key in order]
 
 
 def headline_csv(records: Mapping[str, Record]) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import subprocess
-import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import drgrpo_kernels
+from drgrpo.gpu import gpu_name
 from drgrpo.report.files import digest, hash_folder, sha256
 
 PACKAGE = Path(__file__).parents[1]
@@ -68,7 +68,10 @@ def describe_code() -> Code:
     if _output(*git, "ls-files", "__init__.py"):
         changes = _output(*git, "status", "--porcelain", "--", ":/", ":(top,exclude)results")
         return Code(commit=_output(*git, "rev-parse", "HEAD"), dirty=bool(changes), source=source)
-    return Code(commit=os.environ.get("DRGRPO_COMMIT") or _installed_commit(), source=source)
+    if stated := os.environ.get("DRGRPO_COMMIT"):
+        commit = stated.removesuffix("-dirty")
+        return Code(commit=commit, dirty=commit != stated, source=source)
+    return Code(commit=_installed_commit(), source=source)
 
 
 def describe_versions() -> dict[str, str]:
@@ -81,17 +84,17 @@ def describe_versions() -> dict[str, str]:
 
 def describe_hardware() -> Hardware:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    hardware = Hardware(cpu=_cpu(), cores=os.cpu_count() or 1, memory_gib=round(memory / 2**30, 1))
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    hardware = Hardware(
+        gpu=gpu_name(), cpu=_cpu(), cores=os.cpu_count() or 1, memory_gib=round(memory / 2**30, 1)
+    )
     query = ("--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits")
-    if card and (line := _output("nvidia-smi", f"--id={card}", *query)):
+    cards = _output("nvidia-smi", *query) if hardware.gpu else None
+    # Matched by name, because nvidia-smi numbers the cards otherwise than CUDA does.
+    for card in (cards or "").splitlines():
         with suppress(ValueError):
-            hardware.gpu, mebibytes, hardware.driver = line.split(", ")
-            hardware.gpu_memory_gib = round(float(mebibytes) / 1024, 1)
-    # CUDA may number the cards otherwise than nvidia-smi, so the one really used has the last word.
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        used = torch.cuda.get_device_properties(torch.cuda.current_device())
-        hardware.gpu, hardware.gpu_memory_gib = used.name, round(used.total_memory / 2**30, 1)
+            name, mebibytes, hardware.driver = card.split(", ")
+            if name == hardware.gpu:
+                hardware.gpu_memory_gib = round(float(mebibytes) / 1024, 1)
     return hardware
 
 

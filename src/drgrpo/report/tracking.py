@@ -55,16 +55,16 @@ class WandbTracker:
             _warn("stopped logging this stage", error)
 
     def _start(self) -> StageRun:
-        folder = self._config.folder(self._stage)
+        folder, settings = self._config.folder(self._stage), self._config.model_dump(mode="json")
         if self._config.wandb.mode == "auto" and os.environ.get("WANDB_MODE") != "offline":
             try:
                 if log_in():
-                    run = self._workspace.start(self._config, self._stage, "online")
+                    run = self._workspace.start(settings, self._stage, "online")
                     log.info("W&B: %s", run.url)
                     return StageRun(run, folder)
             except Exception as error:
                 _warn("logs offline", error)
-        return StageRun(self._workspace.start(self._config, self._stage, "offline"), folder)
+        return StageRun(self._workspace.start(settings, self._stage, "offline"), folder)
 
 
 @contextmanager

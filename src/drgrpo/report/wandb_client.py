@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from drgrpo.config import Config
 from drgrpo.report.files import write_atomically
 
 if TYPE_CHECKING:
@@ -80,18 +79,20 @@ class Workspace:
             for name in added:
                 os.environ.pop(name, None)
 
-    def start(self, config: Config, stage: str, mode: Literal["online", "offline"]) -> "Run":
+    def start(
+        self, config: dict[str, Any], stage: str, mode: Literal["online", "offline"]
+    ) -> "Run":
         import wandb
 
         # Always a new id: offline, a resumed id would start again at step 0.
         return wandb.init(
             id=secrets.token_hex(6),
-            project=config.wandb.project,
-            entity=config.wandb.entity,
+            project=config["wandb"]["project"],
+            entity=config["wandb"]["entity"],
             group=self.group,
             job_type=stage,
-            name=f"{config.run}-{stage}",
-            config=config.model_dump(mode="json"),
+            name=f"{config['run']}-{stage}",
+            config=config,
             dir=self.folder.parent,
             mode=mode,
             settings=SETTINGS,

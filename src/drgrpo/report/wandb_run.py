@@ -1,6 +1,7 @@
 """What one stage sends to W&B. It all comes from the stage's files, so it can be sent again."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 ARTIFACT_TYPES = {"prepare_data": "data", "build_kernels": "kernels", "train": "model"}
 SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
+SLOW_SECONDS = 4
 
 
 class StageRun:
@@ -21,36 +23,33 @@ class StageRun:
         self.run = run
         self.folder = folder
         self.workspace = Workspace(folder.parent)
-        self.last_step: int | None = None
+        self.last_step = -1
+        self.slow = False
         # W&B drops what is logged to an earlier `step=`, so curves follow a step of our own.
         run.define_metric("step")
         run.define_metric("*", step_metric="step")
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        if self.last_step is None:
-            self._catch_up(before=step)
         self.run.log({**values, "step": step})
         self.last_step = step
 
     def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        if rows:
-            self.run.log({name: _table(rows), "step": step})
+        # A table waits for the server. Once that is slow, the samples go up at the end instead.
+        if rows and not self.slow:
+            table, start = _table(rows), time.monotonic()
+            self.run.log({name: table, "step": step})
+            self.slow = not self.run.offline and time.monotonic() - start > SLOW_SECONDS
 
     def finish(self, record: Record) -> None:
-        self._catch_up()
+        for row in read_rows(self.folder / "metrics.jsonl"):
+            if row["step"] > self.last_step:
+                self.metrics(row["step"], row)
         self._log_record(record)
         online = not self.run.offline
         linked = online and self._log_artifacts(record)
         self.run.finish()
         if linked:
             write_atomically(self.workspace.receipt(record.stage, record.seal), self.run.path)
-
-    def _catch_up(self, before: float = float("inf")) -> None:
-        """Logs the steps that are on disk and not in this run: after a resume, or to publish."""
-        for row in read_rows(self.folder / "metrics.jsonl"):
-            if (self.last_step is None or self.last_step < row["step"]) and row["step"] < before:
-                self.run.log(row)
-                self.last_step = row["step"]
 
     def _log_record(self, record: Record) -> None:
         import wandb

@@ -1,0 +1,141 @@
+"""report.html: one page that needs no other file and no network."""
+
+import base64
+import hashlib
+from itertools import groupby, islice
+from statistics import fmean
+from typing import NamedTuple
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from drgrpo.report import labels, plots
+from drgrpo.report.labels import PHASES, number, system_name
+from drgrpo.report.run import Row, Run
+
+MOST_COMPLETIONS = 2000
+CHANGES = {
+    (False, True): "now right",
+    (True, False): "now wrong",
+    (True, True): "still right",
+    (False, False): "still wrong",
+}
+
+
+class Card(NamedTuple):
+    title: str
+    value: str
+    unit: str
+    context: str
+
+
+def render(run: Run, most_completions: int = MOST_COMPLETIONS) -> str:
+    templates = Environment(
+        loader=PackageLoader("drgrpo.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"number": number, "system": system_name, "yaml": yaml.safe_dump}
+    script = hashlib.sha256(templates.get_template("browse.js").render().encode()).digest()
+    return templates.get_template("report.html").render(
+        run=run,
+        labels=labels,
+        plots=plots,
+        script_hash=base64.b64encode(script).decode(),
+        cards=_cards(run),
+        headline=_headline(run),
+        phases=_phases(run),
+        profiles=_profiles(run),
+        pairs=_pairs(run, most_completions),
+        changes=CHANGES.values(),
+        samples=_spread(run.rows("train", "samples.jsonl"), most_completions // 4),
+        pictures=_pictures(run),
+    )
+
+
+def _cards(run: Run) -> list[Card]:
+    cards = []
+    if scores := run.scores:
+        before, after = (scores[model]["lenient"]["accuracy"] for model in ("before", "after"))
+        gain = scores["gain"]["lenient"]
+        context = "{points:+.1f} points (95%: {low:+.1f} to {high:+.1f})".format(**gain)
+        cards.append(Card("Test accuracy, lenient", f"{before:.1f} → {after:.1f}", "%", context))
+    for measure, rival in (("rollout", "stock_graph"), ("train_step", "trl")):
+        for workload, figures in run.figures(measure).items():
+            if (ours := figures.get("drgrpo")) and workload != "article":
+                context = ""
+                if rival in figures:
+                    speed = figures[rival].value / ours.value
+                    context = f"{number(speed)}× the speed of {system_name(rival)}"
+                title = f"{labels.MEASURES[measure]}, {workload}"
+                cards.append(Card(title, number(ours.value), ours.unit, context))
+    if rewards := [row["reward"] for row in run.metrics if "reward" in row]:
+        fifth = max(1, len(rewards) // 5)
+        change = f"{fmean(rewards[:fifth]):.2f} → {fmean(rewards[-fifth:]):.2f}"
+        context = f"first and last fifth of {len(rewards)} steps"
+        cards.append(Card("Training reward", change, "", context))
+    return cards
+
+
+def _headline(run: Run) -> list[list[Row]]:
+    """A table for each measure and workload. A ratio is given only between figures of one card."""
+    tables = []
+    for _, group in groupby(run.headline, lambda pair: (pair[0].measure, pair[0].workload)):
+        pairs = sorted(group, key=lambda pair: labels.system_rank(pair[0].system))
+        ours = {record.hardware.gpu: f.value for f, record in pairs if f.system == "drgrpo"}
+        tables.append(
+            [
+                {
+                    "figure": figure,
+                    "card": (gpu := record.hardware.gpu),
+                    "ratio": figure.value / ours[gpu] if ours.get(gpu) else None,
+                }
+                for figure, record in pairs
+            ]
+        )
+    return tables
+
+
+def _phases(run: Run) -> list[Row]:
+    """The timing stages' steps, then the mean step of this run's own training."""
+    rows = run.gathered("phases")
+    if steps := [row for row in run.metrics if "seconds_rollout" in row]:
+        means = {phase: fmean(row.get(f"seconds_{phase}", 0) for row in steps) for phase in PHASES}
+        rows.append({"system": "drgrpo", "workload": "this training", **means})
+    return rows
+
+
+def _profiles(run: Run) -> dict[str, list[Row]]:
+    return {
+        workload: sorted(rows, key=lambda row: -row["microseconds"])
+        for workload, rows in groupby(run.gathered("step_profile"), lambda row: row["workload"])
+    }
+
+
+def _pairs(run: Run, most: int) -> list[Row]:
+    """The first problems of the test split, so that none is chosen for how it turned out."""
+    befores, afters = (run.rows("evaluate", f"{model}.jsonl") for model in ("before", "after"))
+    return [
+        {"before": before, "after": after, "change": CHANGES[before["lenient"], after["lenient"]]}
+        for before, after in islice(zip(befores, afters, strict=True), most)
+    ]
+
+
+def _spread(rows: list[Row], most: int) -> list[Row]:
+    return rows[:: len(rows) // most + 1] if most else []
+
+
+def _pictures(run: Run) -> dict[str, str]:
+    """Plots that other stages drew, such as an ablation's."""
+    paths = [
+        run.folder / stage / name
+        for stage, record in run.records.items()
+        for name in record.outputs
+    ]
+    return {
+        f"{path.parent.name}: {path.stem}": plots.data_uri("image/png", path.read_bytes())
+        for path in paths
+        if path.suffix == ".png" and path.exists()
+    }

@@ -1,0 +1,133 @@
+"""Lays charts out: one to an image for the page, several to a PNG for a README."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
+from drgrpo.report import panels
+from drgrpo.report.labels import MEASURES, workload_name
+from drgrpo.report.run import Run
+
+STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": panels.GREY,
+    "axes.labelcolor": "#4b5563",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10.5,
+    "axes.titleweight": "bold",
+    "font.size": 9.5,
+    "grid.color": "#e7eaee",
+    "legend.frameon": False,
+    "lines.solid_capstyle": "butt",
+    "svg.hashsalt": "drgrpo",  # the same run gives the same bytes
+    "text.color": panels.INK,
+    "text.parse_math": False,  # a model's name may hold a dollar sign
+    "xtick.color": "#4b5563",
+    "ytick.labelcolor": panels.INK,
+    "ytick.major.size": 0,
+}
+Curve = tuple[str, dict[str, str], float]  # title, metrics with their labels, scale
+CURVES: tuple[Curve, ...] = (
+    ("Training reward", {"reward": ""}, 1),
+    ("Validation accuracy, %", {"validation_accuracy": ""}, 100),
+    ("Completion length, tokens", {"length_right": "right", "length_wrong": "wrong"}, 1),
+    ("Shares, %", {"mixed_share": "mixed groups", "cut_off_share": "cut off"}, 100),
+    ("Entropy, nats per token", {"entropy": ""}, 1),
+    ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
+)
+MOST_KERNELS = 12
+
+
+class Chart(NamedTuple):
+    title: str
+    draw: Callable[[Axes], None]
+    height: float = 2.9  # inches
+
+    def as_uri(self) -> str:
+        with matplotlib.rc_context(STYLE):
+            canvas, image = Canvas((4.6, self.height), layout="constrained"), io.BytesIO()
+            self.draw(canvas.subplots())
+            canvas.savefig(image, format="svg", metadata={"Date": None})
+        return data_uri("image/svg+xml", image.getvalue())
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def ladders(run: Run, measure: str, aligned: bool = False) -> list[Chart]:
+    """A chart for each workload. Aligned ones all have a row for every system."""
+    workloads, charts = run.figures(measure), []
+    for workload, figures in workloads.items():
+        systems = panels.rungs_of(*(workloads.values() if aligned else [figures]))
+        draw = partial(
+            panels.ladder, title=workload_name(workload), figures=figures, systems=systems
+        )
+        charts.append(Chart(f"{MEASURES[measure]}, {workload}", draw, _height(systems)))
+    return charts
+
+
+def learning(run: Run, curves: Sequence[Curve] = CURVES) -> list[Chart]:
+    return [
+        Chart(
+            title,
+            partial(panels.curves, title=title, metrics=run.metrics, series=series, scale=scale),
+        )
+        for title, series, scale in curves
+        if any(key in row for row in run.metrics for key in series)
+    ]
+
+
+def scores(run: Run) -> Chart:
+    draw = partial(panels.before_and_after, scores=run.scores)
+    return Chart("Test accuracy before and after training", draw)
+
+
+def phases(rows: list[dict[str, Any]]) -> Chart:
+    return Chart("Phases of a training step", partial(panels.phases, rows=rows), _height(rows))
+
+
+def kernels(workload: str, rows: list[dict[str, Any]]) -> Chart:
+    shown = rows[:MOST_KERNELS]
+    draw = partial(panels.kernels, title=workload_name(workload), rows=shown)
+    return Chart(f"The decode step's kernels, {workload}", draw, _height(shown))
+
+
+def save_pngs(run: Run, folder: Path) -> None:
+    """Writes each plot that the run has data for, and removes an old one that it has not."""
+    ladder = ladders(run, "rollout", aligned=True)
+    curves = learning(run, CURVES[:2]) + ([scores(run)] if run.scores else [])
+    title = f"Rollout time per decode step on {run.card('rollout')}: further left is faster"
+    _save_row(folder / "ladder.png", title, ladder, shared_rows=True)
+    model, data = (Path(run.config[key]).name for key in ("model", "data"))
+    title = f"Training {model} on {data}"
+    if seconds := run.metrics and run.metrics[-1].get("seconds"):
+        card = run.records["train"].hardware.gpu or "the CPU"
+        title += f": {run.metrics[-1]['step']} steps in {seconds / 60:.1f} minutes on {card}"
+    _save_row(folder / "learning.png", title, curves, shared_rows=False)
+
+
+def _save_row(path: Path, title: str, charts: Sequence[Chart], shared_rows: bool) -> None:
+    path.unlink(missing_ok=True)
+    if charts:
+        with matplotlib.rc_context(STYLE):
+            canvas = Canvas((10.5, charts[0].height + 0.55), layout="constrained")
+            grid = canvas.subplots(1, len(charts), sharey=shared_rows, squeeze=False)
+            for chart, axes in zip(charts, grid[0], strict=True):
+                chart.draw(axes)
+            canvas.suptitle(title, x=0.008, ha="left", size=12.5, weight="bold")
+            canvas.get_layout_engine().set(h_pad=0.09, w_pad=0.09)  # type: ignore[union-attr, call-arg]
+            canvas.savefig(path, dpi=160)
+
+
+def _height(rows: Sequence[object]) -> float:
+    return 1.15 + 0.29 * len(rows)
