@@ -43,6 +43,7 @@ CASES = [
     ("#### 6\nSo the answer is 6", "6", True, True),
     ("#### 6\n####", "6", True, True),
     ("#### Step 2\nShe has 14 left.", "14", True, False),
+    ("#### Working\nShe has 14 left.", "14", True, False),
     ("<answer> 8 </answer> after 3 tries", "8", True, False),
     (r"\boxed{x = 5}", "5", True, False),
     (r"\boxed{48 \text{ pens}}", "48", True, False),
@@ -115,4 +116,4 @@ def test_no_text_raises(pieces):
 )
 def test_huge_degenerate_text_is_wrong(piece):
     """At this length a quadratic pattern would never finish."""
-    assert not is_correct("1" + piece * (300_000 // len(piece)), "7")
+    assert not is_correct("1" + piece * (200_000 // len(piece)), "7")

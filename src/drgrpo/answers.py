@@ -14,7 +14,7 @@ Marker = Literal["hashes", "boxed", "tags"]
 LONGEST_ANSWER = 256  # characters
 
 _MARKER = re.compile(
-    r"(?P<hashes>#{4,})|(?P<boxed>\\boxed ?\{)|(?P<tags><answer>)"
+    r"(?P<hashes>#{4,}+(?! Step \d))|(?P<boxed>\\boxed ?\{)|(?P<tags><answer>)"
     r"|(?P<phrase>\banswer(?: is\b|\*{0,2}:))",
     re.IGNORECASE,
 )
@@ -55,7 +55,7 @@ def find_number(completion: str, marker: Marker | None = None) -> Fraction | Non
     """The number that a completion gives as its answer. With a marker, only in that format."""
     for kind, span in _marked(completion, marker):
         number = _opening_number(span)
-        # "#### Step 2" is a heading, but a box is an answer whatever it holds.
+        # "#### Working" is a heading, but a box is an answer whatever it holds.
         if number is not None or kind in ("boxed", "tags"):
             return number
     last = None if marker else deque(_NUMBER.finditer(_plain(completion)), maxlen=1)

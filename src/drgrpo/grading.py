@@ -1,11 +1,15 @@
 """Grades a completion with the configured checker. Rewards and evaluation share this."""
 
+import re
 from typing import Any
 
 from drgrpo import answers
 from drgrpo.answers import Marker
 from drgrpo.config.task import Checker
 from drgrpo.errors import UserError
+
+DELIMITED = re.compile(r"\$.+\$|\\[(\[]|\\boxed")
+NUMBER_THEN_WORD = re.compile(r"\d[.,]? [A-Za-z]{3}")
 
 
 def is_right(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
@@ -36,9 +40,10 @@ def _equivalent(completion: str, reference: str, marker: Marker | None) -> bool:
 
 
 def _as_latex(answer: str) -> str:
-    """math-verify sees LaTeX only between delimiters."""
-    delimited = any(opening in answer for opening in ("$", "\\(", "\\[", "\\boxed"))
-    return answer if delimited else f"\\boxed{{{answer.removesuffix('.')}}}"
+    """math-verify sees LaTeX only between delimiters, where it takes words for products."""
+    if DELIMITED.search(answer) or ("\\" not in answer and NUMBER_THEN_WORD.search(answer)):
+        return answer
+    return f"\\boxed{{{answer.removesuffix('.')}}}"
 
 
 def _math_verify() -> Any:

@@ -10,7 +10,7 @@ from drgrpo.config.task import RewardConfig
 from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
 from drgrpo.grading import is_right, require_checker
-from drgrpo.user_rewards import Batch, UserReward
+from drgrpo.user_rewards import Batch, UserReward, source_of
 
 BUILT_IN = "answer"
 
@@ -37,7 +37,7 @@ class Rewards:
             self.functions[f"{function.name}_{position}" if taken else function.name] = function
 
         sources = [file.read_bytes() for file in reward_files(config)]
-        sources += [function.source().encode() for function in given]
+        sources += [source_of(function).encode() for function in functions]
         self.fingerprint = hashlib.sha256(b"\0".join(sources)).hexdigest()
 
     def __call__(

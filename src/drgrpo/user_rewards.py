@@ -1,10 +1,12 @@
 """Loads a user's reward function and calls it the way TRL's GRPOTrainer does."""
 
 import asyncio
+import functools
 import hashlib
 import importlib
 import inspect
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -71,20 +73,13 @@ class UserReward:
         named = getattr(function, "func", function)  # through functools.partial
         return cls(function, getattr(named, "__name__", type(named).__name__))
 
-    def source(self) -> str:
-        """The function's text, or where there is none (a REPL) its bytecode and constants."""
-        named = getattr(self.function, "func", self.function)
-        try:
-            return inspect.getsource(named if inspect.isroutine(named) else type(named))
-        except (OSError, TypeError):
-            code = getattr(named, "__code__", None)
-            if code is None:
-                return self.name
-            constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
-            return repr((code.co_code, code.co_names, constants))
-
     def __call__(self, batch: Batch) -> list[float]:
         rows = range(len(batch.completions))
+        offered = batch.arguments([], self.messages)
+        for name, parameter in self.parameters.items():
+            starred = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not starred and name not in offered:
+                raise self._fault(f"needs {name!r}, which is none of {sorted(offered)}")
         try:
             values = self._call(batch, rows)
         except Exception as error:
@@ -171,3 +166,18 @@ def _summary(error: Exception) -> str:
     ours = frame.filename == __file__ or frame.filename.startswith("<")
     place = "" if ours else f" at {Path(frame.filename).name}:{frame.lineno}"
     return f"{type(error).__name__} ({' '.join(str(error).split()):.300}){place}"
+
+
+def source_of(function: Any) -> str:
+    """A function's text or, where there is none (a REPL), its bytecode and constants."""
+    if isinstance(function, functools.partial):
+        bound = repr((function.args, function.keywords))
+        return source_of(function.func) + re.sub(r" at 0x\w+", "", bound)
+    try:
+        return inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError):
+        code = getattr(function, "__code__", None)
+        if code is None:
+            return type(function).__qualname__
+        constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
+        return repr((code.co_code, code.co_names, constants))

@@ -20,7 +20,8 @@ USUAL_NAMES = {
     "question": (("question", "problem", "prompt"), ("query", "input", "instruction")),
     "answer": (("answer",), ("finalanswer", "groundtruth", "target"), ("solution",), ("output",)),
 }
-WHOLE_NUMBER = re.compile(r"(-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+))(?:\.0+)?")
+NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?:[eE][-+]\d\d?)?")
+ASCII_DIGITS = str.maketrans("−\uff0d\uff0e", "--.") | {0xFF10 + n: ord("0") + n for n in range(10)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -95,21 +96,22 @@ def _question(value: Any, where: str) -> str:
 
 def _answer(value: Any, where: str) -> str:
     answer = final_answer(_text(value, "answer", where))
-    whole = WHOLE_NUMBER.fullmatch(answer)
-    return whole[1].replace(",", "") if whole else answer
+    number = answer.translate(ASCII_DIGITS)
+    if not NUMBER.fullmatch(number):
+        return answer  # 0110 too: its zeros may matter to a reward function
+    plain = format(Decimal(number.replace(",", "")), "f")
+    return plain.rstrip("0").rstrip(".") if "." in plain else plain
 
 
 def _text(value: Any, role: str, where: str) -> str:
     if _is_blank(value):
-        raise UserError(f"{where}: the {role} is empty; fill it in or remove the row")
-    if isinstance(value, float):
-        return format(Decimal(repr(value)), "f")
-    if not isinstance(value, str | int | Decimal):
+        raise UserError(f"{where}: the {role} is empty or NaN; fill it in or remove the row")
+    if not isinstance(value, str | int | float | Decimal):
         raise UserError(
             f"{where}: the {role} is a {type(value).__name__}, not text or a number; "
             f"change it, or set dataset.{role}_column"
         )
-    text = str(value).replace("\r\n", "\n").strip()
+    text = str(value).replace("\r\n", "\n").replace("\xa0", " ").replace("\0", "").strip()
     if re.search("[\ud800-\udfff]", text):  # JSON can spell these, but no tokenizer takes them
         raise UserError(f"{where}: the {role} holds half of a Unicode surrogate pair; remove it")
     return text
@@ -117,5 +119,5 @@ def _text(value: Any, role: str, where: str) -> str:
 
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
-        return not value.strip()
+        return not value.strip("\0").strip()
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -16,9 +16,13 @@ HEADER_WITHIN = 50  # lines
 
 # How a spreadsheet writes a number under each decimal mark.
 NUMBERS = {
-    ".": re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:[,'\u2019 \xa0\u202f]\d{3})+|\d+)(?:\.\d+)?"),
-    ",": re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:[.'\u2019 \xa0\u202f]\d{3})+|\d+)(?:,\d+)?"),
+    mark: re.compile(
+        rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{grouping}'\u2019 \xa0\u202f]\d{{3}})+|\d+)"
+        rf"(?:[{mark}]\d+)?(?:[eE][-+]\d\d?)?"
+    )
+    for mark, grouping in (".,", ",.")
 }
+ACCOUNTING = re.compile(r"\(\$?\d+(?:[.,]\d+)?\)|\d[\d.,]*-")  # (7) or 7-
 SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL)!|NAME\?|#{2,})")
 
 
@@ -99,15 +103,23 @@ def _rewrite_numbers(rows: list[Row], column: str, delimiter: str, mark: str | N
         value = cells[column]
         if SPREADSHEET_ERROR.fullmatch(value):
             raise UserError(f"{where}: the answer is the spreadsheet error {value}; mend the cell")
-        if NUMBERS[mark].fullmatch(value):
-            cells[column] = re.sub(rf"[^-\d{mark}]", "", value).replace(mark, ".")
+        if ACCOUNTING.fullmatch(value):
+            raise UserError(
+                f"{where}: the answer {value} may or may not be negative; write a plain number"
+            )
+        if NUMBERS[mark].fullmatch(value := _bare(value)):
+            cells[column] = re.sub(rf"[^-+\deE{mark}]", "", value).replace(mark, ".")
+
+
+def _bare(value: str) -> str:
+    return value.strip("$€£¥% \xa0\u202f").replace("−", "-")
 
 
 def _infer_decimal_mark(rows: list[Row], column: str, delimiter: str) -> str:
     """A point, except that semicolons are how decimal-comma locales save CSV."""
     first: dict[str, Row] = {}  # by the marks under which its answer is a number
     for row in rows:
-        value = row[1][column]
+        value = _bare(row[1][column])
         if "," in value or "." in value:
             first.setdefault("".join(m for m in NUMBERS if NUMBERS[m].fullmatch(value)), row)
     if "," in first:

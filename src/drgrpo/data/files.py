@@ -16,7 +16,7 @@ from drgrpo.data.text import read_text
 from drgrpo.errors import UserError
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-BETWEEN_VALUES = re.compile(r"[\s,]*")
+BETWEEN_VALUES = re.compile(r"(?:[\s,]|(?:#|//).*)*+")  # commas and comment lines too
 
 
 def read_problems(

@@ -41,7 +41,10 @@ def read_text(path: Path, encoding: str | None) -> str:
         text = raw.decode("cp1252")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a mark at each seam, and old Windows tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a\x00")
+    text = text.replace("\ufeff", "").rstrip("\x1a\x00")
+    if fence := re.match(r"\s*```.*", text):  # pasted from a chat; line numbers stay true
+        return "\n" * fence[0].count("\n") + text[fence.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _declared_encoding(raw: bytes) -> str | None:

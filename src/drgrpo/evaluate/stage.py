@@ -21,7 +21,7 @@ from drgrpo.rollout import Engine
 log = logging.getLogger(__name__)
 
 # A score is GSM8K's only on exactly its 1,319 test problems, whatever the source is called.
-GSM8K_TEST_HASH = "3ed4a475a4ffa69c3b0cd76f3ea84d4bf756ea2d817c45546024fe1a14a99025"
+GSM8K_TEST_HASH = "2e8e4740ebe52e1fdb27c07f75b2957e7bbb4cfe5c73072da7398fd7353e24dd"
 
 
 def evaluate(config: Config) -> Outcome:
