@@ -49,7 +49,7 @@ def test_stock_graph_compiles_one_layer_for_all(tiny_model, task):
     stock = StockGraph(tiny_model(), task, greedy=True)
     expected = stock(6, 0).tokens
     torch.compiler.reset()
-    stock.compile("aot_eager")
+    stock.compile(backend="aot_eager")
     with watch_compiler() as seen:
         assert torch.equal(stock(6, 0).tokens, expected)
     assert (seen.graphs, seen.recompilations) == (3, [])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from drgrpo.bench.jobs import Sample, Task
 
@@ -16,6 +17,8 @@ ROWS = 8
 ERROR_MULTIPLE = 3
 ROUNDING = 1e-4  # nats; the least limit, for fp32 rungs
 SIGMAS = 6
+# cuDNN would spend longer planning for each new length than the whole check takes.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -67,9 +70,8 @@ def _teach(
         prompt = torch.tensor(task.prompts[row // task.group_size], device=model.device)
         tokens = sample.tokens[row, : sample.lengths[row]].to(model.device)
         ids = torch.cat([prompt, tokens[:-1]])[None]
-        # cuDNN would spend longer planning for each new length than the whole check takes.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        logits = model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+        with sdpa_kernel(WITHOUT_CUDNN):
+            logits = model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
         yield logits.float().log_softmax(1), tokens
 
 

@@ -71,6 +71,7 @@ def warm(
         per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
         figure = Figure.median("rollout", task.name, job.rung, "ms per step", per_step)
         result = Result(figures=[figure])
+        print(figure, flush=True)  # into the rung's log, in case a later part fails
 
         launches = None
         if explained:

@@ -123,11 +123,12 @@ class StockGraph:
         self.begin, self.decode_layer, self.sample = self._begin, _decode_layer, self._sample
         self.advance = self._step
         if device.type == "cuda":
-            self.compile()
+            # The pattern matcher would turn a residual add into a copy and an addmm.
+            self.compile(options={"pattern_matcher": False})
             self._capture()
 
-    def compile(self, backend: str = "inductor") -> None:
-        options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "backend": backend}
+    def compile(self, **options: Any) -> None:
+        options |= {"fullgraph": True, "dynamic": False}
         self.begin = torch.compile(self._begin, **options)
         self.decode_layer = torch.compile(_decode_layer, **options)
         self.sample = torch.compile(self._sample, **options)

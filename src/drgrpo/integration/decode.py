@@ -55,7 +55,8 @@ class FusedDecode:
         lengths = [stored.cumulative_length for stored in cache.layers]
         zero = torch.zeros_like(padding)
         slot = torch.arange(count, device=tokens.device)
-        rows = torch.stack([zero, zero, slot, padding, lengths[0].expand(count)], 1).int()
+        columns = (zero, zero, slot, padding, lengths[0].expand(count))
+        rows = torch.stack([column.int() for column in columns], 1)
         torch._foreach_add_(lengths, 1)  # one launch for all layers
 
         hidden = self.backbone.embed_tokens(tokens)
