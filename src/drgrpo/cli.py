@@ -13,6 +13,7 @@ from drgrpo.config.load import from_arguments, load_config
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
 from drgrpo.workflow.jobs import Run
+from drgrpo.workflow.logs import logging_to
 from drgrpo.workflow.runs import find_run
 from drgrpo.workflow.stages import STAGES
 
@@ -52,6 +53,19 @@ def _stage_command(stage: str) -> Callable[..., None]:
 
 for _name, _stage in STAGES.items():
     app.command(_name, help=_stage.summary, rich_help_panel="Stages")(_stage_command(_name))
+
+
+@app.command("time")
+def time_rungs(
+    words: Annotated[list[str], typer.Argument(metavar="RUNG[:WORKLOAD]... [KEY=VALUE]...")],
+    files: ConfigFiles = None,
+) -> None:
+    """Time rungs of the ladder alone."""
+    config = load_config(from_arguments([word for word in words if "=" in word], files or ()))
+    from drgrpo.bench.stages import time_alone
+
+    with logging_to(config.folder("logs") / "time.log"):
+        time_alone(config, [word for word in words if "=" not in word])
 
 
 @app.command("config")

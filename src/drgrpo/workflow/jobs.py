@@ -8,7 +8,7 @@ from typing import Any
 from drgrpo.config.load import flatten, load_config, merge, to_arguments
 from drgrpo.config.task_files import data_files, reward_files
 from drgrpo.workflow import fingerprints
-from drgrpo.workflow.stages import COMPARISONS, STAGES, TIME_ROLLOUTS, WITHOUT_EFFECT
+from drgrpo.workflow.stages import COMPARISONS, STAGES, TIME_ROLLOUTS
 from drgrpo.workflow.stamps import read_stamp, stamp_path
 from drgrpo.workflow.variants import variants
 
@@ -66,7 +66,8 @@ class Job:
         return {
             key: value
             for key, value in flatten(self.config.model_dump(mode="json"))
-            if {key, key.partition(".")[0]} & set(self.stage.settings) and key not in WITHOUT_EFFECT
+            if {key, key.partition(".")[0]} & set(self.stage.settings)
+            and key not in self.stage.except_for
         }
 
     @cached_property
@@ -79,12 +80,18 @@ class Job:
         files = {name: fingerprints.of_files(paths) for name, paths in self._user_files() if paths}
         return settings | self.own_settings | files
 
+    @property
+    def sources(self) -> list[Path]:
+        left_out = fingerprints.source_files(name for name in self.stage.except_for if "/" in name)
+        files = fingerprints.source_files(self.stage.sources)
+        return [file for file in files if file not in left_out]
+
     @cached_property
     def key(self) -> str:
         return self.key_after(job.key for job in self.needs)
 
     def key_after(self, upstream_keys: Iterable[str | None]) -> str:
-        code = fingerprints.of_files(fingerprints.source_files(self.stage.sources))
+        code = fingerprints.of_files(self.sources)
         return fingerprints.of_value([self.name, code, self.settings, list(upstream_keys)])
 
     @property

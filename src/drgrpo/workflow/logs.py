@@ -21,6 +21,7 @@ class ConsoleHandler(logging.Handler):
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
     file = logging.FileHandler(path, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     terminal = ConsoleHandler()

@@ -13,6 +13,7 @@ class Stage:
     needs: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()  # single keys or whole groups
     sources: tuple[str, ...] = ()  # files and folders, as paths of packages
+    except_for: tuple[str, ...] = ()  # keys and files, among those, that do not touch its results
 
     @property
     def uses_gpu(self) -> bool:
@@ -22,24 +23,43 @@ class Stage:
 MODEL = ("model", "model_revision")
 DEVICE = ("gpu", "kernels")
 
+LOADING = ("drgrpo/model/loading.py", "drgrpo/model/shape.py")
 KERNELS = ("drgrpo_kernels", "drgrpo/kernel_stages.py", "drgrpo/rollout/backend.py")
 ENGINE = ("drgrpo_kernels", "drgrpo/model", "drgrpo/rollout")
 GRADING = ("drgrpo/answers.py", "drgrpo/grading.py")
-UPDATE = ("drgrpo/objective.py", "drgrpo/train")
-TIMING = ("drgrpo/bench",)
+UPDATE = tuple(f"drgrpo/train/{name}.py" for name in ("batches", "head", "ranks", "update"))
+
+WORKLOADS = "drgrpo/bench/workloads.py"
+MICRO = ("drgrpo/bench/micro.py", "drgrpo/bench/step_profile.py")
+LADDER = (
+    *LOADING,
+    "drgrpo/answers.py",
+    "drgrpo/bench",
+    "drgrpo/integration/activity.py",
+    "drgrpo/integration/guard.py",
+    "drgrpo/objective.py",
+    "drgrpo/presets/article.yaml",
+)
+PEERS_ONLY = (
+    "bench.peers",
+    "bench.vllm_python",
+    "drgrpo/bench/peers.py",
+    "drgrpo/bench/trl_step.py",
+)
+PACE = ("bench.parallel", "bench.timeout_seconds")
 
 STAGES = {
     "prepare_data": Stage(
         "Read, check and split the problems.",
         "drgrpo.data.prepare:prepare_data",
         settings=("data", "dataset", "prompt", *MODEL),  # the tokenizer counts over-long prompts
-        sources=("drgrpo/data", "drgrpo/answers.py", "drgrpo/prompts.py"),
+        sources=("drgrpo/data", "drgrpo/answers.py", "drgrpo/prompts.py", *LOADING),
     ),
     "build_kernels": Stage(
         "Compile the CuTe DSL kernels for the model's shape. Needs no GPU.",
         "drgrpo.kernel_stages:build_kernels",
         settings=(*MODEL, *DEVICE),
-        sources=(*KERNELS, "drgrpo/model/shape.py"),
+        sources=(*KERNELS, *LOADING, WORKLOADS),
     ),
     "verify_kernels": Stage(
         "Check the kernels against fp64 on this GPU.",
@@ -51,27 +71,30 @@ STAGES = {
         "Time the kernels alone, against SDPA and the hardware's limits.",
         "drgrpo.bench.micro:microbench",
         needs=("verify_kernels",),
-        settings=(*DEVICE, "bench"),
-        sources=(*TIMING, *ENGINE),
+        settings=(*DEVICE, "bench.workloads"),
+        sources=(*MICRO, *ENGINE, WORKLOADS, "drgrpo/bench/floors.py", "drgrpo/bench/timer.py"),
     ),
     "time_baseline": Stage(
         "Time rollouts that use none of our kernels.",
         "drgrpo.bench.stages:time_baseline",
         settings=("gpu", "bench"),
-        sources=TIMING,
+        sources=LADDER,
+        except_for=(*MICRO, *PEERS_ONLY, *PACE),
     ),
     "time_fused": Stage(
         "Time rollouts and training steps with our kernels.",
         "drgrpo.bench.stages:time_fused",
         needs=("verify_kernels",),
         settings=(*DEVICE, "bench"),
-        sources=(*TIMING, *ENGINE, *UPDATE, "drgrpo/integration"),
+        sources=(*LADDER, *ENGINE, *UPDATE, "drgrpo/integration"),
+        except_for=(*MICRO, *PEERS_ONLY, *PACE),
     ),
     "compare_peers": Stage(
         "Time vLLM, TRL and generate_batch on the same workloads.",
         "drgrpo.bench.stages:compare_peers",
         settings=("gpu", "bench"),
-        sources=TIMING,
+        sources=LADDER,
+        except_for=(*MICRO, *PACE),
     ),
     "train": Stage(
         "Train the model, carrying on from its last checkpoint.",
@@ -84,13 +107,15 @@ STAGES = {
         ),
         sources=(
             *ENGINE,
-            *UPDATE,
             *GRADING,
             "drgrpo/evaluate/sampling.py",
+            "drgrpo/objective.py",
             "drgrpo/prompts.py",
             "drgrpo/rewards.py",
+            "drgrpo/train",
             "drgrpo/user_rewards.py",
         ),
+        except_for=("train.checkpoint_every", "train.keep_checkpoints"),
     ),
     "evaluate": Stage(
         "Score the model on the test split, before and after training.",
@@ -130,8 +155,6 @@ STAGES = {
     ),
 }
 
-# Settings inside those groups that change no result.
-WITHOUT_EFFECT = ("train.checkpoint_every", "train.keep_checkpoints")
 COMPARISONS = ("sweep", "ablation")
 # The `ragged` workload has these stages time the trained model on the prepared problems.
 TIME_ROLLOUTS = ("time_baseline", "time_fused", "compare_peers")
