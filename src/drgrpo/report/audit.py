@@ -115,11 +115,11 @@ def _describe(run_folder: Path, record: Record, manifest: Manifest) -> list[str]
         return [f"{stage}: skipped. {record.skipped}"]
     hashed = [name for name in record.outputs if f"{stage}/{name}" not in manifest.left_out]
     raw = sum(stage == "evaluate" or bool(figure.samples) for figure in record.figures)
-    note = f"{stage}: {len(hashed)} files and {len(record.inputs)} inputs checked"
+    note = f"{stage}: record, outputs ({len(hashed)}) and inputs ({len(record.inputs)}) checked"
     if record.figures:
-        note += f", {raw} of {len(record.figures)} figures recomputed"
+        note += f"; {raw} of {len(record.figures)} figures recomputed"
     if record.outside_inputs:
-        note += f", {len(record.outside_inputs)} inputs from outside the run not checked"
+        note += f"; inputs from outside the run ({len(record.outside_inputs)}) not checked"
     notes = [f"{note} ({record.code.label})"]
     for path in files_under(folder):
         name = path.relative_to(folder).as_posix()

@@ -47,7 +47,8 @@ def render(run: Run, most_completions: int = MOST_COMPLETIONS) -> str:
         cards=_cards(run),
         headline=_headline(run),
         phases=_phases(run),
-        profiles=_profiles(run),
+        rungs=_by_workload(run.gathered("rungs")),
+        profiles=_by_workload(run.gathered("step_profile")),
         pairs=_pairs(run, most_completions),
         changes=CHANGES.values(),
         samples=_spread(run.rows("train", "samples.jsonl"), most_completions // 4),
@@ -107,11 +108,9 @@ def _phases(run: Run) -> list[Row]:
     return rows
 
 
-def _profiles(run: Run) -> dict[str, list[Row]]:
-    return {
-        workload: sorted(rows, key=lambda row: -row["microseconds"])
-        for workload, rows in groupby(run.gathered("step_profile"), lambda row: row["workload"])
-    }
+def _by_workload(rows: list[Row]) -> dict[str, list[Row]]:
+    workloads = dict.fromkeys(row["workload"] for row in rows)
+    return {name: [row for row in rows if row["workload"] == name] for name in workloads}
 
 
 def _pairs(run: Run, most: int) -> list[Row]:

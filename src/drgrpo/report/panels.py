@@ -24,8 +24,8 @@ def ladder(axes: Axes, title: str, figures: Mapping[str, Figure], systems: Seque
         if figure := figures.get(system):
             colour, spread = COLOURS.get(system, GREY), figure.samples or [figure.value]
             axes.plot([start, figure.value], [row, row], color=colour, lw=5, alpha=0.35)
-            axes.plot(figure.value, row, "o", color=colour, ms=9)
             axes.plot([min(spread), max(spread)], [row, row], color=INK, lw=1)
+            axes.plot(figure.value, row, "o", color=colour, ms=9)
             _note(axes, number(figure.value), max(spread), row, bold=system == "drgrpo")
     if "floor" in figures:
         axes.axvline(start, color=INK, lw=0.9, ls=(0, (3, 3)))
@@ -89,6 +89,8 @@ def curves(
         axes.plot(steps, values, color=colour, lw=0.8, alpha=0.25)
         axes.plot(steps, mean, color=colour, lw=2, label=label)
     axes.set(title=title, xlabel="step")
+    # From zero, so that noise does not look like learning.
+    axes.set_ylim(min(0, axes.dataLim.ymin * 1.05), max(0, axes.dataLim.ymax * 1.05) or 1)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=(1, 2, 5, 10)))
     axes.grid(axis="y")
     if len(series) > 1:

@@ -45,6 +45,14 @@ CURVES: tuple[Curve, ...] = (
     ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
 )
 MOST_KERNELS = 12
+LADDER_NOTE = (
+    "Medians, with prefill and sampling. small and wide: random weights in Qwen2.5-0.5B's shape. "
+    "The floor is the matrix products at the card's measured limits."
+)
+LEARNING_NOTE = (
+    "Validation and test answers are greedy. Strict accepts only the format that the prompt asks "
+    "for; lenient also takes the last number."
+)
 
 
 class Chart(NamedTuple):
@@ -107,24 +115,27 @@ def save_pngs(run: Run, folder: Path) -> None:
     ladder = ladders(run, "rollout", aligned=True)
     curves = learning(run, CURVES[:2]) + ([scores(run)] if run.scores else [])
     title = f"Rollout time per decode step on {run.card('rollout')}: further left is faster"
-    _save_row(folder / "ladder.png", title, ladder, shared_rows=True)
+    _save_row(folder / "ladder.png", title, LADDER_NOTE, ladder, shared_rows=True)
     model, data = (Path(run.config[key]).name for key in ("model", "data"))
     title = f"Training {model} on {data}"
     if seconds := run.metrics and run.metrics[-1].get("seconds"):
         card = run.records["train"].hardware.gpu or "the CPU"
         title += f": {run.metrics[-1]['step']} steps in {seconds / 60:.1f} minutes on {card}"
-    _save_row(folder / "learning.png", title, curves, shared_rows=False)
+    _save_row(folder / "learning.png", title, LEARNING_NOTE, curves, shared_rows=False)
 
 
-def _save_row(path: Path, title: str, charts: Sequence[Chart], shared_rows: bool) -> None:
+def _save_row(
+    path: Path, title: str, note: str, charts: Sequence[Chart], shared_rows: bool
+) -> None:
     path.unlink(missing_ok=True)
     if charts:
         with matplotlib.rc_context(STYLE):
-            canvas = Canvas((10.5, charts[0].height + 0.55), layout="constrained")
+            canvas = Canvas((10.5, charts[0].height + 0.85), layout="constrained")
             grid = canvas.subplots(1, len(charts), sharey=shared_rows, squeeze=False)
             for chart, axes in zip(charts, grid[0], strict=True):
                 chart.draw(axes)
-            canvas.suptitle(title, x=0.008, ha="left", size=12.5, weight="bold")
+            canvas.suptitle(title, x=0.008, ha="left", size=12, weight="bold", wrap=True)
+            canvas.supxlabel(note, x=0.008, ha="left", size=8.5, color=STYLE["axes.labelcolor"])
             canvas.get_layout_engine().set(h_pad=0.09, w_pad=0.09)  # type: ignore[union-attr, call-arg]
             canvas.savefig(path, dpi=160)
 

@@ -69,7 +69,6 @@ class Workspace:
             "WANDB_SILENT": "true",
             "WANDB_DATA_DIR": str(self.folder / "staging"),
             "WANDB_CACHE_DIR": str(self.folder / "cache"),
-            "WANDB_HTTP_TIMEOUT": str(PATIENCE_SECONDS // 4),
         }
         added = {name: value for name, value in wanted.items() if name not in os.environ}
         os.environ.update(added)

@@ -1,0 +1,130 @@
+import lzma
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from drgrpo.errors import UserError
+from drgrpo.evaluate.scores import regrade
+from drgrpo.report import export as exporting
+from drgrpo.report.audit import audit, examine
+from drgrpo.report.export import export
+from drgrpo.report.files import hash_folder, read_rows
+from drgrpo.report.redact import without_question
+
+REFERENCE = Path("results/reference")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Drawing the page's charts is most of an export's time."""
+    monkeypatch.setattr(exporting, "render", lambda run, completions: "page")
+
+
+def test_an_export_passes_its_audit_with_no_weights_libraries_or_questions(run):
+    (run / "wandb").mkdir()
+    (run / "wandb/run.wandb").write_text("offline")
+    lines = export(run)
+    shutil.rmtree(run)
+
+    findings = examine(REFERENCE)
+    assert not findings.faults
+    left_out = "Left out of the export, from train: model/config.json, model/model.safetensors"
+    assert left_out in lines and left_out in findings.notes
+    names = hash_folder(REFERENCE).keys()
+    assert names >= {"headline.csv", "report.html", "report/ladder.png", "evaluate/after.jsonl"}
+    assert {Path(name).suffix for name in names} == {".json", ".jsonl", ".csv", ".png", ".html"}
+    assert "prepare_data/test.jsonl" not in names
+    assert not [name for name in names if b"heron" in (REFERENCE / name).read_bytes()]
+
+
+@pytest.mark.parametrize("name", ["evaluate/after.jsonl", "headline.csv", "time_fused/record.json"])
+def test_an_edited_export_fails_its_audit(run, quick, name):
+    export(run)
+    (REFERENCE / name).write_text((REFERENCE / name).read_text().replace("5", "6"))
+    assert any(name in fault for fault in audit(REFERENCE))
+
+
+def test_an_export_cannot_excuse_a_file_by_an_edited_manifest(run, quick):
+    export(run)
+    manifest = REFERENCE / "export.json"
+    manifest.write_text(manifest.read_text().replace("evaluate/after", "evaluate/other"))
+    with pytest.raises(UserError, match="was edited"):
+        audit(REFERENCE)
+
+
+def test_long_completions_are_compressed_into_parts_under_the_limit(
+    run, made_up, quick, monkeypatch
+):
+    monkeypatch.setattr(exporting, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(exporting, "COMPRESS_OVER_BYTES", 10_000)
+    rows = made_up.rows(40, 2)
+    for row in rows:
+        row["completion"] = random.Random(row["index"]).randbytes(2000).hex() + "\u2028#### 5"
+        row["strict"], row["lenient"] = regrade(row)
+    shutil.rmtree(run / "report")
+    made_up.evaluation(rows, rows)
+    export(run)
+
+    parts = list(REFERENCE.glob("evaluate/after.jsonl*.xz"))
+    assert len(parts) > 1
+    assert all(path.stat().st_size <= 30_000 for path in REFERENCE.rglob("*"))
+    kept = read_rows(REFERENCE / "evaluate/after.jsonl")
+    assert [row["completion"] for row in kept] == [row["completion"] for row in rows]
+    assert not audit(REFERENCE)
+    parts[0].write_bytes(lzma.compress(b"{}\n")[:-9])
+    assert "differs from its recorded hash" in audit(REFERENCE)[0]
+
+
+def test_a_new_export_replaces_the_old_and_leaves_other_files_alone(run, quick):
+    export(run)
+    (REFERENCE / "notes.txt").write_text("mine")
+    for stage in ("report", "microbench"):
+        shutil.rmtree(run / stage)
+    shutil.rmtree(run / "train/model")
+    export(run)
+
+    assert not audit(REFERENCE)
+    assert not (REFERENCE / "microbench").exists()
+    assert (REFERENCE / "notes.txt").read_text() == "mine"
+
+
+def test_a_refused_export_changes_nothing(run, made_up, quick):
+    export(run)
+    before = hash_folder(Path("results"))
+    with pytest.raises(UserError, match="is not from an export"):
+        export(run, run)
+    with pytest.raises(UserError, match="is an export already"):
+        export(REFERENCE, Path("other"))
+    assert hash_folder(Path("results")) == before
+
+    before = hash_folder(REFERENCE)
+    made_up.forge(run / "time_fused", lambda record: record["figures"][0].update(value=1))
+    with pytest.raises(UserError, match="fails its audit"):
+        export(run)
+    (run / "train/samples.jsonl").write_text("")
+    with pytest.raises(UserError, match="is not the file that its stage wrote"):
+        export(run)
+    assert hash_folder(REFERENCE) == before
+
+
+def test_an_export_warns_of_a_path_that_a_setting_brought_in(made_up, quick):
+    config = made_up.config.model_copy(update={"data": str(Path.cwd() / "sums.csv")})
+    made_up.stage("prepare_data", config=config)
+    assert config.data in export(Path("results/made-up"))[-1]
+
+
+def test_a_quoted_question_loses_its_words_and_keeps_its_grade(made_up):
+    row = made_up.rows(1, 1)[0] | {"answer": "3"}
+    row["completion"] = "We know a HERON stands on one leg beside 2 quiet ponds and finds 3 more."
+    kept = without_question(row | {"samples": [row["completion"], "The heron rests."]})
+    assert kept["completion"] == "We know … 2 … 3 …."
+    assert kept["samples"] == [kept["completion"], "The heron rests."]
+    assert regrade(kept) == regrade(row) == (False, True)
+
+
+def test_a_quotation_stays_where_masking_it_would_change_the_grade(made_up):
+    text = "Some say that the answer is 4 but others count 9 herons"
+    row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": "4"}
+    assert regrade(without_question(row)) == regrade(row) == (False, True)

@@ -1,0 +1,104 @@
+import base64
+import hashlib
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from drgrpo.report import provenance
+from drgrpo.report.labels import number
+from drgrpo.report.records import read_run
+from drgrpo.report.run import Run
+from drgrpo.results import Outcome
+
+
+class Page(HTMLParser):
+    """A report as a browser takes it in: its text, and its elements with their attributes."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.source = (run / "report/report.html").read_text(encoding="utf-8")
+        self.elements, self.pieces = [], []
+        self.feed(self.source)
+        self.text = " ".join(" ".join(self.pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.pieces.append(data)
+
+    def all(self, wanted):
+        return [attributes for tag, attributes in self.elements if tag == wanted]
+
+
+def test_a_completion_holding_a_script_shows_as_text(run, made_up):
+    page = Page(run)
+    assert page.text.count(made_up.script) == 3  # before, after and a training sample
+    assert "cannot trace <raw launch>" in page.text
+    (script,) = re.findall(r"<script>(.*?)</script>", page.source, re.DOTALL)
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assert any(
+        f"script-src 'sha256-{allowed}'" in meta.get("content", "") for meta in page.all("meta")
+    )
+
+
+def test_the_page_needs_no_other_file(run):
+    page = Page(run)
+    ids = {f"#{attributes['id']}" for attributes in page.all("h2")}
+    assert {attributes["href"] for _, attributes in page.elements if "href" in attributes} == ids
+    sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
+    assert sources and all(source.startswith("data:image/") for source in sources)
+
+
+def test_the_page_shows_figures_spreads_ratios_and_intervals(run):
+    text = Page(run).text
+    for expected in (
+        "PyTorch in a CUDA graph 2.00 1.80–3.00 (3) 4.00×",
+        "4.00× the speed of PyTorch in a CUDA graph",
+        "drgrpo, small 2 0.100 – 1",
+        "gate_up 24 150 100% 1.50×",
+        "Lenient, % 25.0 (11.2 to 46.9) 50.0 (29.9 to 70.1) +25.0",
+        "verify_kernels was skipped: no CUDA GPU here",
+        "compare_peers has not been run.",
+    ):
+        assert expected in text
+    changes = [details.get("data-change") for details in Page(run).all("details")]
+    assert (changes.count("now right"), changes.count("still right")) == (5, 5)
+    for name in ("ladder.png", "learning.png"):
+        assert (run / "report" / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_of_skipped_stages_says_why_and_keeps_no_old_plot(made_up):
+    run = Path("results/made-up")
+    made_up.stage("report", files={"ladder.png": "from an earlier run"})
+    made_up.stage("time_fused", Outcome(skipped="kernels=<torch> was asked for"))
+    made_up.report()
+
+    page = Page(run)
+    assert "time_fused was skipped: kernels=<torch> was asked for" in page.text
+    assert "train has not been run." in page.text
+    assert not page.all("img")
+    assert not list(run.glob("report/*.png"))
+
+
+def test_figures_from_two_cards_are_never_compared(made_up, monkeypatch):
+    run = Path("results/made-up")
+    made_up.timings("time_fused", {"drgrpo": 0.5})
+    monkeypatch.setattr(provenance, "gpu_name", lambda: "Slower GPU")
+    made_up.timings("time_baseline", {"stock_graph": 2.0})
+    made_up.report()
+
+    assert list(Run(run, read_run(run)).figures("rollout")["small"]) == ["drgrpo"]
+    text = Page(run).text
+    assert "PyTorch in a CUDA graph (Slower GPU) 2.00" in text
+    assert "4.00×" not in text
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [(0.6351, "0.635"), (9.999, "10.0"), (1583.2, "1,583"), (0.0, "0"), (3, "3"), (None, "–")],
+)
+def test_numbers_show_three_digits(value, shown):
+    assert number(value) == shown
