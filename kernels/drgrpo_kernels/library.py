@@ -49,7 +49,7 @@ class Variant:
             "kernel": self.kernel,
             "parameters": dict(self.parameters),
             "architecture": architecture,
-            "source": _source_hash(self.kernel),
+            "source": _source_hash(),
             "tvm_ffi": tvm_ffi.__version__,
         }
 
@@ -93,6 +93,12 @@ def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
     return manifest
 
 
+def stamp(variant: Variant) -> Path:
+    """A file that exists once this very library has passed its checks on this kind of card."""
+    built = ensure_built(variant, card().architecture)["sha256"]
+    return cache_folder() / f"{hashlib.sha256((built + card().name).encode()).hexdigest()}.verified"
+
+
 @cache
 def load(variant: Variant) -> Callable[..., None]:
     """The launcher for this card. It takes torch tensors and uses torch's current stream."""
@@ -117,7 +123,7 @@ def file_hash(path: Path) -> str:
 
 
 @cache
-def _source_hash(kernel: str) -> str:
-    names = (f"{kernel}_kernel.py", f"{kernel}.py", "ptx.py", "build.py")
-    source = b"".join((Path(__file__).parent / name).read_bytes() for name in names)
+def _source_hash() -> str:
+    """Of the modules beside this one, from which kernels take their helpers and constants."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(source).hexdigest()

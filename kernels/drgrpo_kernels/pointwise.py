@@ -17,23 +17,23 @@ def swiglu_reference(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def variant(width: int, gated: bool) -> Variant:
+def variant(kernel: str, width: int) -> Variant:
     if width % 8:
         raise library.KernelError(f"The kernels serve widths that are a multiple of 8, not {width}")
-    return Variant.of("pointwise", width=width, gated=gated)
+    return Variant.of(kernel, width=width)
 
 
 @torch.library.custom_op("drgrpo::rms_norm", mutates_args=(), device_types="cuda")
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    library.load(variant(x.shape[1], gated=False))(x, weight, out, eps)
+    library.load(variant("rms_norm", x.shape[1]))(x, weight, out, eps)
     return out
 
 
 @torch.library.custom_op("drgrpo::swiglu", mutates_args=(), device_types="cuda")
 def swiglu(gate_up: Tensor) -> Tensor:
     out = _swiglu_output(gate_up)
-    library.load(variant(out.shape[1], gated=True))(gate_up, out)
+    library.load(variant("swiglu", out.shape[1]))(gate_up, out)
     return out
 
 

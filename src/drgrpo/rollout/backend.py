@@ -1,6 +1,5 @@
 """Which kernels a model needs, and the gate that they pass before anything uses them."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
 from drgrpo_kernels import attention, library, linear, pointwise, sampling
 from drgrpo_kernels.library import KernelError, Variant
+from drgrpo_kernels.verify import verify
 
 
 def compute_dtype(model: Any) -> torch.dtype:
@@ -32,8 +32,8 @@ def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
     variants = [
         *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size),
         sampling.variant(shape.vocab_rows),
-        pointwise.variant(shape.width, gated=False),
-        pointwise.variant(shape.mlp_width, gated=True),
+        pointwise.variant("rms_norm", shape.width),
+        pointwise.variant("swiglu", shape.mlp_width),
     ]
     if streams_weights(shape, architecture):
         variants += [
@@ -57,8 +57,6 @@ def require_kernels(
     shape: Shape, dtype: torch.dtype = torch.bfloat16, device: torch.device | None = None
 ) -> None:
     """Builds the model's kernels, and checks each against fp64 once per library and card."""
-    from drgrpo_kernels.verify import verify
-
     with naming_the_fallback():
         card = library.card()
         if dtype != torch.bfloat16:
@@ -66,9 +64,6 @@ def require_kernels(
         if device is not None and device.index != torch.cuda.current_device():
             raise UserError(f"The model is on {device}: call torch.cuda.set_device for it first.")
         for variant in needed_variants(shape, card.architecture):
-            built = library.ensure_built(variant, card.architecture)["sha256"]
-            name = hashlib.sha256(f"{built} {card.name}".encode()).hexdigest()[:32]
-            stamp = library.cache_folder() / f"{name}.verified"
-            if not stamp.exists():
+            if not library.stamp(variant).exists():
                 verify(variant, modes=("eager", "graph"))
-                stamp.touch()
+                library.stamp(variant).touch()

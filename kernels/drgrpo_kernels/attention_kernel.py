@@ -1,0 +1,285 @@
+"""RoPE, cache write and grouped-query attention in one launch. attention.py has the contract.
+
+Work: `warps` warps share one (row, KV head). They take its keys tile by tile in turn, each with
+its own online softmax, and merge through shared memory. A KV head's queries are the rows of one
+tensor-core product. A block holds neighbouring rows, so a prompt that they share comes from L1 or
+L2 after its first use.
+
+Bytes: each key and value once, 4 D bytes a token, in 16-byte loads straight into the registers of
+the product. That works because a dot product does not care in which order the dimensions come, so
+a lane may hold any of them as long as queries and keys agree. Below, g = lane / 4 and t = lane % 4.
+"""
+
+from functools import reduce
+from operator import add
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint32
+from cutlass.memory import SmemAllocator
+
+from drgrpo_kernels import ptx
+from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, RESIDENT_WARPS_PER_SM
+
+MIN_BLOCK_WARPS = 8
+NEG_INF = float("-inf")
+
+
+class Kernel:
+    def __init__(
+        self, hopper: bool, query_heads: int, kv_heads: int, head_size: int, warps: int
+    ) -> None:
+        self.hopper, self.warps = hopper, warps
+        self.query_heads, self.kv_heads, self.size = query_heads, kv_heads, head_size
+        self.queries = query_heads // kv_heads
+        self.block_warps = max(warps, MIN_BLOCK_WARPS)
+        self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
+
+    def arguments(self) -> tuple[Any, ...]:
+        count = cute.sym_int()
+        prompts = (self.kv_heads, cute.sym_int(), self.size)
+        cache = (cute.sym_int(), self.kv_heads, cute.sym_int(), self.size)
+        return (
+            ptx.argument(BFloat16, count, (self.query_heads + 2 * self.kv_heads) * self.size),
+            ptx.argument(Float32, count, self.size),
+            ptx.argument(Int32, count, 5, align=4),
+            *(ptx.argument(BFloat16, *shape) for shape in (prompts, prompts, cache, cache)),
+            ptx.argument(BFloat16, count, self.query_heads * self.size),
+            Int32(0),
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        gQkv: cute.Tensor,
+        gRope: cute.Tensor,
+        gRows: cute.Tensor,
+        gPromptK: cute.Tensor,
+        gPromptV: cute.Tensor,
+        gK: cute.Tensor,
+        gV: cute.Tensor,
+        gOut: cute.Tensor,
+        overlap: Int32,
+        stream: Any,
+    ) -> None:
+        self.decode_attention(gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gOut).launch(
+            grid=[cute.ceil_div(gQkv.shape[0], self.block_warps // self.warps), self.kv_heads, 1],
+            block=[32 * self.block_warps, 1, 1],
+            min_blocks_per_mp=RESIDENT_WARPS_PER_SM // self.block_warps,
+            use_pdl=overlap * self.hopper,
+            preferred_smem_carveout=ptx.CARVEOUT if self.warps >= 8 else 25,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def decode_attention(
+        self,
+        gQkv: cute.Tensor,
+        gRope: cute.Tensor,
+        gRows: cute.Tensor,
+        gPromptK: cute.Tensor,
+        gPromptV: cute.Tensor,
+        gK: cute.Tensor,
+        gV: cute.Tensor,
+        gOut: cute.Tensor,
+    ) -> None:
+        ptx.release_next_launch(self.hopper)
+        thread, (block, head, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+        warp, g, t = thread // 32, thread % 32 // 4, thread % 4
+        turn = warp % self.warps
+        wanted = block * (self.block_warps // self.warps) + warp // self.warps
+        row = cutlass.min(wanted, gQkv.shape[0] - 1)  # spare warps repeat a row and store nothing
+        real = wanted == row
+
+        start, length, slot, first, last = [gRows[row, i] for i in range(5)]
+        ptx.trap((last >= gK.shape[2]) | (slot >= gK.shape[0]))
+        prompt = (ptx.address(gPromptK, head, start), ptx.address(gPromptV, head, start), length)
+        own = (ptx.address(gK, slot, head, first), ptx.address(gV, slot, head, first), last - first)
+        tiles = cute.ceil_div(length, self.tile) + cute.ceil_div(last - first, self.tile)
+
+        rK = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
+        rV = cute.make_rmem_tensor((self.tile // 4, self.size // 16), Uint32)
+        rO = cute.make_rmem_tensor((self.size // 16, 4), Float32)
+        rSoftmax = cute.make_rmem_tensor(
+            2, Float32
+        )  # query g's maximum; this lane's part of its sum
+        valid = Int32(0)
+        if turn < tiles:
+            valid = self.load_tile(prompt, own, turn, rK, rV, g, t)
+
+        ptx.await_previous_launch(self.hopper)
+        q, k, v = self.load_new_token(gQkv, gRope, row, head, g, t)
+        self.write_cache(gK, gV, (slot, head, last), k, v, real & (turn == 0), g, t)
+        self.start_from_new_token(q, k, v, turn == 0, rO, rSoftmax, t)
+        for tile in cutlass.range(turn, tiles, self.warps, unroll=1):
+            self.attend_tile(q, rK, rV, valid, rO, rSoftmax, t)
+            if tile + self.warps < tiles:
+                valid = self.load_tile(prompt, own, tile + self.warps, rK, rV, g, t)
+
+        smem = SmemAllocator()
+        shape = (
+            self.block_warps,
+            MAX_QUERIES_PER_KV_HEAD,
+            self.size + 4,
+        )  # padded against conflicts
+        sO = smem.allocate_tensor(Float32, cute.make_ordered_layout(shape, (2, 1, 0)), 16)
+        self.share_partial(sO, warp, rO, rSoftmax, g, t)
+        cute.arch.sync_threads()
+        out = ptx.address(gOut, row, head * self.queries * self.size)
+        self.merge_partials(sO, warp - turn, thread % (32 * self.warps), out, real)
+
+    def load_tile(
+        self,
+        prompt: Any,
+        own: Any,
+        tile: Int32,
+        rK: cute.Tensor,
+        rV: cute.Tensor,
+        g: Int32,
+        t: Int32,
+    ) -> Int32:
+        """Returns how many keys are left from this tile on. Past them, the last one is reread."""
+        prompt_tiles = cute.ceil_div(prompt[2], self.tile)
+        shared = tile < prompt_tiles
+        keys, values, count = (ptx.select(shared, a, b) for a, b in zip(prompt, own, strict=True))
+        begin = ptx.select(shared, tile, tile - prompt_tiles) * self.tile
+
+        def offset(key: Int32, dimension: Int32) -> Int64:
+            return Int64((cutlass.min(begin + key, count - 1) * self.size + dimension) * 2)
+
+        for i in range(self.tile // 8):
+            _fill(rK, i, self.load_as_key(keys + offset(8 * i + g, 8 * t)))
+        for i in range(self.tile // 4):
+            _fill(rV, i, self.load_as_value(values + offset(i // 2 * 8 + 2 * t + i % 2, 8 * g)))
+        return count - begin
+
+    def load_as_key(self, source: Int64, when: Any = True) -> list[Uint32]:
+        """Dimensions 8t to 8t + 7 of every 32, so RoPE's partners meet in one lane."""
+        return [w for i in range(self.size // 32) for w in ptx.load(source + 64 * i, when=when)]
+
+    def load_as_value(self, source: Int64) -> list[Uint32]:
+        """Dimensions 8g to 8g + 7 of every 64."""
+        return [w for i in range(self.size // 64) for w in ptx.load(source + 128 * i)]
+
+    def load_new_token(
+        self, gQkv: cute.Tensor, gRope: cute.Tensor, row: Int32, head: Int32, g: Int32, t: Int32
+    ) -> tuple[list[Uint32], ...]:
+        """Query g and the key, both rotated, and the value."""
+
+        def at(which: Int32, dimension: Int32) -> Int64:
+            return ptx.address(gQkv, row, which * self.size + dimension)
+
+        q = self.load_as_key(at(head * self.queries + g, 8 * t), when=g < self.queries)
+        k = self.load_as_key(at(self.query_heads + head, 8 * t))
+        v = self.load_as_value(at(self.query_heads + self.kv_heads + head, 8 * g))
+        rope = [
+            value
+            for i in range(self.size // 16)
+            for value in ptx.load(
+                ptx.address(gRope, row, i // 2 * 32 + 8 * t + i % 2 * 4), kind=Float32
+            )
+        ]
+        return _rotate(q, rope), _rotate(k, rope), v
+
+    def write_cache(
+        self, gK: Any, gV: Any, place: Any, k: Any, v: Any, writer: Any, g: Int32, t: Int32
+    ) -> None:
+        for i in range(self.size // 32):
+            ptx.store(ptx.address(gK, *place, 32 * i + 8 * t), k[4 * i :][:4], writer & (g == 0))
+        for i in range(self.size // 64):
+            ptx.store(ptx.address(gV, *place, 64 * i + 8 * g), v[4 * i :][:4], writer & (t == 0))
+
+    def scores(self, q: ptx.Words, k: ptx.Words) -> list[Float32]:
+        """Query g against keys 2t and 2t + 1 of eight, in units of log2."""
+        total, unused = [Float32(0)] * 4, Uint32(0)
+        for i in range(0, self.size // 8, 2):
+            total = ptx.mma([q[i], unused, q[i + 1], unused], k[i : i + 2], total)
+        return [score * (ptx.LOG2_E * self.size**-0.5) for score in total[:2]]
+
+    def start_from_new_token(
+        self, q: Any, k: Any, v: Any, owner: Any, rO: cute.Tensor, rSoftmax: cute.Tensor, t: Int32
+    ) -> None:
+        """The new token is attended from registers, so no warp waits for the cache write."""
+        rSoftmax[0] = ptx.select(owner, self.scores(q, k)[0], NEG_INF)
+        rSoftmax[1] = ptx.select(owner & (t == 0), Float32(1), 0)
+        for i, word in enumerate(v):
+            low, high = ptx.unpack([ptx.select(owner, word, 0)])
+            _fill(rO, i, [low, low, high, high])
+
+    def attend_tile(
+        self, q: Any, rK: Any, rV: Any, valid: Int32, rO: Any, rSoftmax: Any, t: Int32
+    ) -> None:
+        """rO is transposed: word i of this lane's value dimensions, for queries 2t and 2t + 1."""
+        scores = [
+            ptx.select(8 * i + 2 * t + j < valid, score, NEG_INF)
+            for i in range(self.tile // 8)
+            for j, score in enumerate(self.scores(q, _read(rK, i)))
+        ]
+        peak = ptx.across_lanes(ptx.maximum, reduce(ptx.maximum, scores, rSoftmax[0]), 4)
+        decay = ptx.exp2(rSoftmax[0] - peak)
+        weights = [ptx.exp2(score - peak) for score in scores]
+        rSoftmax[0], rSoftmax[1] = peak, reduce(add, weights, rSoftmax[1] * decay)
+
+        decays = [cute.arch.shuffle_sync(decay, 8 * t + 4 * j) for j in range(2)]
+        p = ptx.pack(weights)
+        for i in range(self.size // 16):
+            total = [value * decays[j % 2] for j, value in enumerate(_read(rO, i))]
+            for key in range(0, self.tile // 4, 4):
+                early = ptx.transpose_pairs(rV[key, i], rV[key + 1, i])
+                late = ptx.transpose_pairs(rV[key + 2, i], rV[key + 3, i])
+                total = ptx.mma(early + late, p[key // 2 :][:2], total)
+            _fill(rO, i, total)
+
+    @cute.jit
+    def share_partial(
+        self,
+        sO: cute.Tensor,
+        warp: Int32,
+        rO: cute.Tensor,
+        rSoftmax: cute.Tensor,
+        g: Int32,
+        t: Int32,
+    ) -> None:
+        """A query's maximum and sum go into the padding behind its D outputs."""
+        for i in cutlass.range_constexpr(self.size // 16):
+            for j in cutlass.range_constexpr(4):
+                sO[warp, 2 * t + j % 2, i // 4 * 64 + 8 * g + i % 4 * 2 + j // 2] = rO[i, j]
+        total = ptx.across_lanes(add, rSoftmax[1], 4)
+        if t == 0:
+            sO[warp, g, self.size] = rSoftmax[0]
+            sO[warp, g, self.size + 1] = total
+
+    def merge_partials(
+        self, sO: cute.Tensor, first: Int32, thread: Int32, out: Int64, real: Any
+    ) -> None:
+        words = self.queries * self.size // 2
+        for begin in range(0, words, 32 * self.warps):
+            word = cutlass.min(begin + thread, words - 1)
+            query, column = 2 * word // self.size, 2 * word % self.size
+            parts = [sO[first + i, query, None] for i in range(self.warps)]
+            peak = reduce(ptx.maximum, [part[self.size] for part in parts])
+            weights = [ptx.exp2(part[self.size] - peak) for part in parts]
+            low, high, total = (
+                reduce(add, [weight * part[i] for weight, part in zip(weights, parts, strict=True)])
+                for i in (column, column + 1, self.size + 1)
+            )
+            scale = ptx.reciprocal(total)
+            inside = real & (begin + thread < words)
+            ptx.store(out + Int64(4 * word), ptx.pack([low * scale, high * scale]), inside)
+
+
+def _rotate(words: ptx.Words, rope: list[Float32]) -> list[Uint32]:
+    x, half = ptx.unpack(words), len(rope) // 2
+    low = [x[i] * rope[i] - x[half + i] * rope[half + i] for i in range(half)]
+    high = [x[half + i] * rope[i] + x[i] * rope[half + i] for i in range(half)]
+    return ptx.pack(low + high)
+
+
+def _fill(registers: cute.Tensor, row: int, values: list[Any]) -> None:
+    for column, value in enumerate(values):
+        registers[row, column] = value
+
+
+def _read(registers: cute.Tensor, row: int) -> list[Any]:
+    return [registers[row, column] for column in range(registers.shape[1])]

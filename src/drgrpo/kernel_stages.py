@@ -1,0 +1,92 @@
+"""The stages build_kernels and verify_kernels."""
+
+import json
+import shutil
+from dataclasses import asdict
+
+import torch
+
+from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.config import Config
+from drgrpo.errors import UserError
+from drgrpo.model.loading import load_architecture
+from drgrpo.model.shape import Shape
+from drgrpo.progress import progress
+from drgrpo.results import Outcome
+from drgrpo.rollout.backend import naming_the_fallback, needed_variants
+from drgrpo_kernels import library
+from drgrpo_kernels.library import Variant
+from drgrpo_kernels.verify import verify
+
+ARCHITECTURE_WITHOUT_A_GPU = "sm_90a"
+TORCH_KERNELS = "kernels=torch asks for the PyTorch references"
+
+
+def why_no_kernels_run(config: Config) -> str | None:
+    if not torch.cuda.is_available():
+        return "no CUDA GPU was found"
+    return TORCH_KERNELS if config.kernels == "torch" else None
+
+
+def build_kernels(config: Config) -> Outcome:
+    folder = config.folder("build_kernels")
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in (*folder.glob("*.so"), *folder.glob("manifest.json")):
+        stale.unlink()
+    shapes = _shapes(config)
+    if config.kernels == "torch":
+        return Outcome(skipped=TORCH_KERNELS)
+
+    libraries = {}
+    with naming_the_fallback():
+        has_gpu = torch.cuda.is_available()
+        architecture = library.card().architecture if has_gpu else ARCHITECTURE_WITHOUT_A_GPU
+        variants = _variants(shapes, architecture)
+        with progress("Building kernels", len(variants)) as advance:
+            for variant in variants:
+                path = variant.path(architecture)
+                libraries[path.name] = library.ensure_built(variant, architecture)
+                shutil.copyfile(path, folder / path.name)
+                advance(1)
+    details = {"architecture": architecture, "shapes": list(map(asdict, shapes))}
+    manifest = {"format": library.MANIFEST_FORMAT, **details, "libraries": libraries}
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
+    return Outcome(details=details | {"libraries": len(libraries)})
+
+
+def verify_kernels(config: Config) -> Outcome:
+    if reason := why_no_kernels_run(config):
+        return Outcome(skipped=reason)
+    checks = []
+    with naming_the_fallback():
+        architecture = library.card().architecture
+        variants = _variants(_shapes(config), architecture)
+        with progress("Verifying kernels", len(variants)) as advance:
+            for variant in variants:
+                _require_same_library(config, variant, architecture)
+                checks += verify(variant)
+                library.stamp(variant).touch()
+                advance(1)
+    return Outcome(details={"checks": list(map(asdict, checks))})
+
+
+def _shapes(config: Config) -> list[Shape]:
+    """The model that is trained and, on a GPU, the one that is timed."""
+    shapes = [Shape.of(load_architecture(config.model, config.model_revision))]
+    return [*shapes, Shape.of(qwen_shaped_config())] if torch.cuda.is_available() else shapes
+
+
+def _variants(shapes: list[Shape], architecture: str) -> list[Variant]:
+    return list(dict.fromkeys(v for shape in shapes for v in needed_variants(shape, architecture)))
+
+
+def _require_same_library(config: Config, variant: Variant, architecture: str) -> None:
+    """What runs comes from the cache, so the copy on record must be the same file."""
+    cached = variant.path(architecture)
+    built = config.folder("build_kernels") / cached.name
+    if not built.exists():
+        raise UserError(
+            f"{built.parent} was built for another card, model or source: run build_kernels again."
+        )
+    if library.ensure_built(variant, architecture)["sha256"] != library.file_hash(built):
+        raise UserError(f"{built} is not the library that would run: run build_kernels again.")
