@@ -13,7 +13,7 @@ SYSTEMS = {
     "generate_kernel_op": "+ kernel, as a custom op",
     "generate_batch": "generate_batch",
     "vllm": "vLLM",
-    "plain": "plain loop",
+    "plain_loop": "plain loop",
     "trl": "TRL",
     "stock_graph": "PyTorch in a CUDA graph",
     "sdpa_hf": "SDPA as in transformers",

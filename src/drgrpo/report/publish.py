@@ -36,7 +36,8 @@ def publish(run_folder: Path) -> list[str]:
         try:
             if not log_in():
                 raise UserError(
-                    "Publishing needs a W&B key: set WANDB_API_KEY or run `wandb login`."
+                    "Publishing needs a W&B key: set WANDB_API_KEY or run `wandb login`, "
+                    "and leave WANDB_MODE unset."
                 )
             for record in pending:
                 _upload(workspace, record, run_folder / record.stage)

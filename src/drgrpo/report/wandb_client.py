@@ -86,8 +86,8 @@ class Workspace:
         # Always a new id: offline, a resumed id would start again at step 0.
         return wandb.init(
             id=secrets.token_hex(6),
-            project=config["wandb"]["project"],
-            entity=config["wandb"]["entity"],
+            project=os.environ.get("WANDB_PROJECT") or config["wandb"]["project"],
+            entity=os.environ.get("WANDB_ENTITY") or config["wandb"]["entity"],
             group=self.group,
             job_type=stage,
             name=f"{config['run']}-{stage}",
