@@ -1,20 +1,23 @@
 # A small model on short generated problems, sized for 10 minutes on two cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: generated
-steps: 20
+steps: 24
 dataset:
   validation_size: 32
   test_size: 128
   generated_largest_number: 9
 prompt:
-  system: ""
+  system: ""  # drops the chat template's default system message
   template: "{question} Answer in one short sentence."
 rollout:
   prompts: 4
   group_size: 8
-  max_new_tokens: 32
+  max_new_tokens: 28
+  temperature: 0.8
+  revisit: 0.0
 update:
   learning_rate: 2.0e-5
+  minibatches: 1
   micro_batch_tokens: 1024
 evaluation:
   max_new_tokens: 48
