@@ -30,6 +30,7 @@ CASES = [
     (r"\boxed{-7}", "-7", True, False),
     ("#### -$7", "-7", True, True),
     ("#### −7", "-7", True, True),
+    ("It fell to –7", "7", False, False),
     ("pages 10-7", "7", True, False),
     (f"#### 31\n{PROSE} 4 + 5 = 9", "31", True, True),
     (f"#### 31 {PROSE} 4 + 5 = 9", "9", False, False),

@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Literal
 
 Marker = Literal["hashes", "boxed", "tags"]
+MARKERS: dict[Marker, str] = {"hashes": "####", "boxed": "\\boxed", "tags": "<answer>"}
 LONGEST_ANSWER = 256  # characters
 
 _MARKER = re.compile(
@@ -117,7 +118,7 @@ def _value(match: re.Match[str] | None) -> Fraction | None:
 
 def _plain(text: str) -> str:
     """Drops the LaTeX, Markdown and currency signs that can stand around or inside a number."""
-    text = text.replace("−", "-").replace("\\,", ",")
+    text = text.replace("−", "-").replace("–", "-").replace("\\,", ",")
     return _DECORATION.sub("", _FRAC.sub(r"\1/\2", text))
 
 

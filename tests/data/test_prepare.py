@@ -104,6 +104,15 @@ def test_long_prompts_are_left_out_and_reported_never_cut(prepare, tmp_path, cap
         prepare(tmp_path / "d", prompt={"max_tokens": 5})
 
 
+def test_warns_when_strict_grading_would_miss_the_format_asked_for(prepare, tmp_path, caplog):
+    path = write(tmp_path / "all.jsonl", numbered(0, 9))
+    prompt = {"template": r"{question} Answer in \boxed{}."}
+    prepare(path, prompt=prompt, reward={"marker": "boxed"})
+    assert "reward.marker" not in caplog.text
+    prepare(path, prompt=prompt)
+    assert "set reward.marker to boxed" in caplog.text
+
+
 def test_too_few_problems_are_refused(prepare, tmp_path):
     with pytest.raises(UserError, match="only 2 distinct problems"):
         prepare(write(tmp_path / "few.jsonl", numbered(0, 2)))

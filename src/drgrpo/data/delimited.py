@@ -112,7 +112,7 @@ def _rewrite_numbers(rows: list[Row], column: str, delimiter: str, mark: str | N
 
 
 def _bare(value: str) -> str:
-    return value.strip("$€£¥% \xa0\u202f").replace("−", "-")
+    return value.strip("$€£¥% \xa0\u202f").replace("−", "-").replace("–", "-")
 
 
 def _infer_decimal_mark(rows: list[Row], column: str, delimiter: str) -> str:

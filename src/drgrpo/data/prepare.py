@@ -5,7 +5,7 @@ import json
 import logging
 from typing import Any
 
-from drgrpo.answers import as_number
+from drgrpo.answers import MARKERS, as_number
 from drgrpo.config import Config
 from drgrpo.config.task import PromptConfig
 from drgrpo.data.problem import Problem, from_saved, save_split
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config) -> Outcome:
+    _check_marker(config)
     source = read_source(config.data, config.dataset)
     splits, repeats = separate(
         source.splits, key=lambda problem: " ".join(prompt_text(problem, config.prompt).split())
@@ -70,6 +71,18 @@ def content_hash(splits: Splits) -> str:
         for problem in splits[name]:
             digest.update(json.dumps([name, problem.question, problem.answer]).encode())
     return digest.hexdigest()
+
+
+def _check_marker(config: Config) -> None:
+    prompt = f"{config.prompt.system} {config.prompt.template}"
+    asked = [marker for marker, text in MARKERS.items() if text in prompt]
+    if asked and config.reward.marker not in asked:
+        log.warning(
+            "The prompt asks for %s, but strict grading looks for %s: set reward.marker to %s",
+            MARKERS[asked[0]],
+            MARKERS[config.reward.marker],
+            asked[0],
+        )
 
 
 def _that_fit(

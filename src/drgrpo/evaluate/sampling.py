@@ -19,7 +19,7 @@ def answer(
     with progress("Answering", len(prompts)) as advance:
         rollout = engine.generate(prompts, 1, max_new_tokens, temperature=0.0, on_progress=advance)
     ends = zip(rollout.lengths.tolist(), rollout.finished.tolist(), strict=True)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for problem, text, (length, finished) in zip(
         problems, _texts(rollout, tokenizer), ends, strict=True
     ):
