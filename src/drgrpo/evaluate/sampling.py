@@ -5,7 +5,7 @@ from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
-from drgrpo.evaluate.scores import FORMAT, regrade
+from drgrpo.evaluate.rows import FORMAT, regrade
 from drgrpo.progress import progress
 from drgrpo.prompts import encode_prompts
 from drgrpo.rollout import Engine, Rollout

@@ -1,26 +1,15 @@
 """Scores from the kept completions alone, never from stored grades, so an audit can use them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from drgrpo.answers import as_number, find_number, marked_text
 from drgrpo.errors import UserError
 from drgrpo.evaluate.intervals import paired, pass_at, wilson
-from drgrpo.grading import is_right
+from drgrpo.evaluate.rows import Row, regrade
 
-FORMAT = 1
 GRADINGS = ("strict", "lenient")
-Row = Mapping[str, Any]
-
-
-def regrade(row: Row) -> tuple[bool, bool]:
-    """The strict and the lenient grade of a row's completion."""
-    if row.get("format", FORMAT) > FORMAT:
-        raise UserError("these completions were written by a newer drgrpo: upgrade to read them")
-    checker, marker = row.get("checker", "builtin"), row.get("marker", "hashes")
-    lenient = is_right(row["completion"], row["answer"], checker, None)
-    return lenient and is_right(row["completion"], row["answer"], checker, marker), lenient
 
 
 def summarise(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any]:
