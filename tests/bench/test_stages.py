@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -7,7 +8,10 @@ from drgrpo.bench.jobs import Job, Result, Task
 from drgrpo.bench.rungs import BASELINE, FUSED, PEERS, RUNGS, selected
 from drgrpo.config import Config
 from drgrpo.config.bench import BenchConfig
+from drgrpo.config.load import load_config
+from drgrpo.data.prepare import load_split, prepare_data
 from drgrpo.errors import UserError
+from drgrpo.model.loading import load_tokenizer
 from drgrpo.results import Figure
 
 EVERYTHING = BenchConfig(ladder="full", workloads=("small", "wide", "ragged"))
@@ -72,6 +76,29 @@ def test_a_rung_runs_in_its_process_although_its_neighbour_fails(as_if_on_a_gpu,
     assert outcome.details["rungs"][0]["startup_seconds"] > 0
     saved = json.loads((config.folder(BASELINE) / "stock_graph-small.json").read_text())
     assert saved["figures"][0]["samples"] == outcome.figures[0].samples
+
+
+def test_ragged_takes_the_trained_model_and_validation_prompts(
+    tmp_path, monkeypatch, tiny_model_folder
+):
+    monkeypatch.chdir(tmp_path)
+    config = load_config({"preset": "cpu", "model": str(tiny_model_folder)})
+    with pytest.raises(UserError, match="run `train`"):
+        ladder.make_task(config, "ragged")
+    config.folder("prepare_data").mkdir(parents=True)
+    prepare_data(config)
+    shutil.copytree(tiny_model_folder, config.folder("train") / "model")
+    task = ladder.make_task(config, "ragged")
+    assert (task.rows, task.new_tokens, task.eos_ids) == (512, 512, [0, 2])
+    first = load_tokenizer(task.model).decode(task.prompts[0])
+    assert load_split(config, "validation")[0].question in first
+
+
+def test_article_is_small_with_the_articles_settings():
+    article, small = (ladder.make_task(Config(), name) for name in ("article", "small"))
+    assert article.prompts == small.prompts
+    assert (article.top_p, article.update.epochs, article.update.kl) == (0.95, 2, 0.04)
+    assert (small.top_p, small.update.epochs, small.update.kl) == (1, 1, 0)
 
 
 def test_a_rung_that_hangs_is_stopped(tmp_path):

@@ -3,7 +3,7 @@ import torch
 
 from drgrpo.bench.jobs import Job, Task
 from drgrpo.bench.plain_step import plain_step
-from drgrpo.bench.steps import drgrpo_step, mixed_rewards, number_tokenizer, step_timer
+from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, step_timer
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.training import UpdateConfig
 
@@ -48,7 +48,7 @@ def test_trl_takes_whole_steps_of_full_rows(job, monkeypatch):
     result = trl_step.trl_step(job)()
     assert result.faults == []
     assert result.figures[0].measure == "train_step"
-    assert seen == [(["5 6 7", "8 0 10"], [6] * 4)] * 2
+    assert seen == [(["8 0 ba", "f g h"], [6] * 4)] * 2
 
 
 def test_a_step_that_learns_nothing_is_a_fault(job):
@@ -56,7 +56,7 @@ def test_a_step_that_learns_nothing_is_a_fault(job):
     assert "did not move" in result.faults[0]
 
 
-def test_numbers_are_spelt_as_their_own_tokens():
-    tokenizer = number_tokenizer(320)
-    assert tokenizer("10 0 300")["input_ids"] == [10, 0, 300]
+def test_every_token_is_read_back_from_its_text():
+    tokenizer = made_up_tokenizer(320)
+    assert tokenizer(tokenizer.decode(list(range(320))))["input_ids"] == list(range(320))
     assert tokenizer.eos_token_id == 320

@@ -9,13 +9,13 @@ from drgrpo import objective
 from drgrpo.bench.generate_rungs import Generate
 from drgrpo.bench.jobs import Job, Measure, left_padded
 from drgrpo.bench.rollouts import BRIEF
-from drgrpo.bench.steps import Phases, clock, mixed_rewards, number_tokenizer, step_timer
+from drgrpo.bench.steps import Phases, clock, made_up_tokenizer, mixed_rewards, step_timer
 
 
 def plain_step(job: Job) -> Measure:
     task, settings = job.task, job.task.update
     model, reference = task.load(), task.load()
-    tokenizer = number_tokenizer(model.config.vocab_size)
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
     optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate)
     generate = Generate(model, task, resident=False)
     prompts = left_padded(task.row_prompts())[0].to(model.device)  # all of one length

@@ -22,7 +22,7 @@ Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 def drgrpo_step(job: Job) -> Measure:
     task = job.task
     model = task.load(torch.float32)
-    tokenizer = number_tokenizer(model.config.vocab_size)
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
     engine = Engine(model)
     updater = Updater(model, task.update, model.config.vocab_size, 1.0, engine.dtype)
 
@@ -83,9 +83,14 @@ def mixed_rewards(completions: list[str], **_: object) -> list[float]:
     return [is_correct(text, "0") / 2 + row % 2 for row, text in enumerate(completions)]
 
 
-def number_tokenizer(size: int) -> Any:
-    """Spells each token as its id. Its EOS lies beyond the model's vocabulary, so no row stops."""
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
+def made_up_tokenizer(size: int) -> Any:
+    """Spells one token in eight as a number and the rest as words, like a worked answer.
+
+    Its EOS lies beyond the model's vocabulary, so no row stops.
+    """
+    letters = str.maketrans("0123456789", "abcdefghij")
+    spelt = {str(token).translate(letters if token % 8 else {}): token for token in range(size)}
+    words = Tokenizer(models.WordLevel(spelt, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
     tokenizer.pad_token = "0"

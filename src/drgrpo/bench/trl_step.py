@@ -11,9 +11,14 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from drgrpo.bench.jobs import Job, Measure, Task
-from drgrpo.bench.steps import Phases, mixed_rewards, number_tokenizer, step_timer
+from drgrpo.bench.steps import Phases, made_up_tokenizer, mixed_rewards, step_timer
 
 MOST_ROWS = 32  # in a micro-batch; half as many on a card of under 40 GiB
+
+
+class QuietTrainer(GRPOTrainer):
+    def _send_telemetry(self) -> None:
+        """TRL would report each trainer that is made to the Hugging Face hub."""
 
 
 def trl_step(job: Job) -> Measure:
@@ -51,13 +56,13 @@ def make_trainer(model: Any, task: Task) -> Any:
         report_to="none",
         disable_tqdm=True,
     )
-    prompts = [" ".join(map(str, prompt)) for prompt in task.prompts]
-    return GRPOTrainer(
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
+    return QuietTrainer(
         model,
         mixed_rewards,
         settings,
-        Dataset.from_dict({"prompt": prompts}),
-        processing_class=number_tokenizer(model.config.vocab_size),
+        Dataset.from_dict({"prompt": tokenizer.batch_decode(task.prompts)}),
+        processing_class=tokenizer,
     )
 
 
