@@ -12,6 +12,7 @@ IN_VENV := PATH="$(BIN):$$PATH"
 
 IMAGE ?= drgrpo
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
+KERNELS := $(or $(DRGRPO_KERNEL_CACHE),$(CACHE)/drgrpo/kernels)
 MODELS := $(or $(HF_HOME),$(CACHE)/huggingface)
 
 .PHONY: reproduce test lint image docker sif lock
@@ -34,10 +35,10 @@ image:
 
 # As the caller, in the checkout, so that results and caches stay the caller's own.
 docker: image
-	mkdir -p "$(CACHE)" "$(MODELS)"
+	mkdir -p "$(KERNELS)" "$(MODELS)"
 	docker run --rm --init $$(test -t 0 && echo -it) $(if $(GPU),--gpus all) \
 	    --user "$$(id -u):$$(id -g)" --env HOME=/tmp --volume "$(CURDIR):/project" \
-	    --volume "$(CACHE):/cache" --env XDG_CACHE_HOME=/cache \
+	    --volume "$(KERNELS):/kernels" --env DRGRPO_KERNEL_CACHE=/kernels \
 	    --volume "$(MODELS):/models" --env HF_HOME=/models \
 	    $(if $(wildcard $(HOME)/.netrc),--volume "$(HOME)/.netrc:/tmp/.netrc:ro") \
 	    --env WANDB_API_KEY --env HF_TOKEN --env CUDA_VISIBLE_DEVICES \

@@ -26,6 +26,7 @@ RUN --mount=type=secret,id=ca \
 COPY . /opt/drgrpo
 RUN pip install --no-cache-dir --no-deps --no-build-isolation /opt/drgrpo \
     && pip check \
+    && chmod -R a+rX /opt/drgrpo \
     && useradd --create-home --uid 10001 researcher \
     && install --directory --owner researcher /project
 

@@ -14,6 +14,8 @@ rule report:
 
 rule publish:
     """Optional: upload the run as it stands to W&B. It reruns no stage."""
+    input:
+        plan.asked_for(),
     log:
         plan.config.folder("logs") / "publish.log",
     localrule: True

@@ -12,6 +12,8 @@ from drgrpo.config import Config
 from drgrpo.config.task_files import reward_files
 from drgrpo.errors import UserError
 
+MOVED_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "DRGRPO_KERNEL_CACHE")
+
 
 def apptainer_environment(configs: list[Config], checkout: Path) -> dict[str, str]:
     image = configs[0].container
@@ -20,9 +22,9 @@ def apptainer_environment(configs: list[Config], checkout: Path) -> dict[str, st
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")).absolute()
     cache.mkdir(parents=True, exist_ok=True)
     netrc = Path(os.environ.get("NETRC", Path.home() / ".netrc")).absolute()
-    hub = [Path(os.environ[name]) for name in ("HF_HOME", "HF_HUB_CACHE") if name in os.environ]
+    moved = [Path(os.environ[name]) for name in MOVED_CACHES if name in os.environ]
     environment = {
-        "APPTAINER_BIND": _binds([checkout, cache, netrc, *hub, *_user_paths(configs)]),
+        "APPTAINER_BIND": _binds([checkout, cache, netrc, *moved, *_user_paths(configs)]),
         "APPTAINERENV_XDG_CACHE_HOME": str(cache),
         "APPTAINERENV_NETRC": str(netrc),
         # The image gives the libraries. The code is the checkout's, which the keys were made from.

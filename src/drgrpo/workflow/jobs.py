@@ -105,7 +105,9 @@ class Job:
     @property
     def is_current(self) -> bool:
         stamp = read_stamp(self.folder)
-        return stamp is not None and stamp.key == self.key
+        upstream = [read_stamp(job.folder) for job in self.needs]
+        seals = [each.seal if each else None for each in upstream]
+        return stamp is not None and (stamp.key, stamp.upstream_seals) == (self.key, seals)
 
     def with_upstream(self) -> list["Job"]:
         """This job and all that it depends on, in an order in which they can run."""

@@ -48,6 +48,11 @@ class Plan:
     def variant(self, wildcards: Any) -> Job:
         return self.jobs[wildcards.run, wildcards.stage]
 
+    def asked_for(self) -> list[Path]:
+        """The stamps of this call's targets, so that `reproduce publish` uploads last."""
+        names = {"report" if name == "reproduce" else name for name in self.run.targets}
+        return [job.stamp for name, job in self.run.items() if name in names]
+
     def whereabouts(self) -> str:
         lines = [f"The results are in {self['report'].folder.parent}/"]
         if self["report"].is_current:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from drgrpo.errors import UserError
+from drgrpo.progress import console
 from drgrpo.report.records import RECORD, Record, write_record
 from drgrpo.report.tracking import track
 from drgrpo.results import Outcome, Tracker
@@ -26,11 +27,11 @@ def run_with_upstream(job: Job) -> None:
     """Brings a job up to date in this process, for those who have no Snakefile."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("--upstream does not work under torchrun: run the earlier stages first")
-    ran = set()
     for each in job.with_upstream():
-        if not each.is_current or any(need.folder in ran for need in each.needs):
+        if each.is_current:
+            console.out(f"{each.folder} is up to date", highlight=False)
+        else:
             run_job(each)
-            ran.add(each.folder)
 
 
 def run_job(job: Job) -> None:
@@ -48,10 +49,14 @@ def run_job(job: Job) -> None:
         log.info("%s: started for run %s", job.name, job.config.run)
         with _unstamped(job.folder):
             record = _run_and_record(job, [need.folder / RECORD for need in finished])
-        files = [RECORD, *record.outputs]
-        write_stamp(
-            job.folder, Stamp(key=key, settings=job.settings, files=files, seal=record.seal)
+        stamp = Stamp(
+            key=key,
+            settings=job.settings,
+            files=[RECORD, *record.outputs],
+            seal=record.seal,
+            upstream_seals=[stamp.seal for stamp in upstream if stamp],
         )
+        write_stamp(job.folder, stamp)
         if record.skipped:
             log.info("%s: did not run: %s", job.name, record.skipped)
         else:

@@ -108,6 +108,7 @@ STAGES = {
         sources=(
             *ENGINE,
             *GRADING,
+            "drgrpo/evaluate/rows.py",
             "drgrpo/evaluate/sampling.py",
             "drgrpo/objective.py",
             "drgrpo/prompts.py",

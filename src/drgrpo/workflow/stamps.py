@@ -17,8 +17,9 @@ class Stamp(BaseModel):
     key: str
     settings: dict[str, Any]
     files: list[str]
-    # Differs after every run, so that Snakemake also reruns what follows a forced stage.
+    # A seal differs after every run, so what follows a forced stage is out of date too.
     seal: str
+    upstream_seals: list[str]
 
 
 def stamp_path(folder: Path, key: str) -> Path:

@@ -1,0 +1,31 @@
+# snakemake sweep --profile profiles/slurm --config gpu=A100      (see docs/clusters.md)
+
+executor: slurm
+jobs: 16
+latency-wait: 60
+
+# The cores of each job that uses the GPU.
+cores: 8
+
+# Every job is given a GPU of its own, so this is how many are held at once.
+resources:
+  gpu: 16
+
+default-resources:
+  mem_mb: 8000
+  runtime: 30 # minutes
+  # slurm_partition: gpu
+  # slurm_account: my-lab
+
+set-resources:
+  train: &long
+    mem_mb: 32000
+    runtime: 240
+  evaluate: *long
+  variant: *long # the stages of a sweep's runs
+  microbench: *long
+  time_baseline: &ladder
+    mem_mb: 64000 # rungs warm up side by side, each with its own compiler
+    runtime: 60
+  time_fused: *ladder
+  compare_peers: *ladder

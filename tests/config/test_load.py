@@ -1,0 +1,101 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from snakemake.cli import parse_config
+
+from drgrpo.config import load
+from drgrpo.config.load import from_arguments, load_config, read_settings, to_arguments
+from drgrpo.errors import UserError
+
+
+@pytest.mark.parametrize(("card", "preset"), [("NVIDIA A10G", "gpu"), (None, "cpu")])
+def test_the_gpu_chooses_the_preset_and_the_preset_names_the_run(monkeypatch, card, preset):
+    monkeypatch.setattr(load, "gpu_name", lambda: card)
+    config = load_config({})
+    assert (config.gpu, config.preset, config.run) == (card, preset, preset)
+
+
+def test_a_gpu_named_on_a_login_node_chooses_the_gpu_preset(monkeypatch):
+    monkeypatch.setattr(load, "gpu_name", lambda: None)
+    assert load_config({"gpu": "A100"}).preset == "gpu"
+
+
+def test_an_override_keeps_the_rest_of_its_group_from_the_preset():
+    preset = load_config({"preset": "article"})
+    changed = load_config({"preset": "article", "update": {"epochs": 5}})
+    assert preset.update.kl > 0
+    assert changed.update == preset.update.model_copy(update={"epochs": 5})
+
+
+def test_snakemakes_strings_become_what_they_spell():
+    pairs = ["run=7", "prompt={chat: false}", "update={kl: 0.04, importance_cap: null}"]
+    config = load_config(parse_config(pairs))
+    assert (config.run, config.prompt.chat) == ("7", False)
+    assert (config.update.kl, config.update.importance_cap) == (0.04, None)
+
+
+def test_a_rate_that_yaml_reads_as_text_is_a_number(tmp_path):
+    (tmp_path / "a.yaml").write_text("update:\n  learning_rate: 3e-6\n")
+    assert load_config(read_settings(tmp_path / "a.yaml")).update.learning_rate == 3e-6
+
+
+def test_pairs_override_files_and_later_files_earlier_ones(tmp_path):
+    (tmp_path / "a.yaml").write_text("steps: 1\nseed: 1\nupdate: {kl: 0.1, epochs: 2}\n")
+    (tmp_path / "b.yaml").write_text("steps: 2\nseed: 2\n")
+    pairs = ["steps=3", "update.epochs=4", "bench.workloads=[small]"]
+    config = load_config(from_arguments(pairs, [tmp_path / "a.yaml", tmp_path / "b.yaml"]))
+    assert (config.steps, config.seed, config.update.kl, config.update.epochs) == (3, 2, 0.1, 4)
+    assert config.bench.workloads == ("small",)
+
+
+@pytest.mark.parametrize("template", ["{question}", "[INST] {question}", "a=b: {question} # c"])
+def test_a_template_on_the_command_line_is_not_read_as_yaml(template):
+    assert load_config(from_arguments([f"prompt.template={template}"])).prompt.template == template
+
+
+@given(st.text())
+def test_settings_reach_a_stage_as_snakemake_had_them(text):
+    overrides = {
+        "model": f"./{text}",
+        "model_revision": None,
+        "steps": 3,
+        "prompt": {"template": "{question}" + text},
+        "sweep": {"settings": {"update.kl": [0, 0.04]}},
+    }
+    assert load_config(from_arguments(to_arguments(overrides))) == load_config(overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"stpes": 3}, "unknown setting stpes (did you mean steps?)"),
+        ({"update": {"learning_rat": 1}}, "(did you mean update.learning_rate?)"),
+        ({"learning_rate": 1}, "(did you mean update.learning_rate?)"),
+        ({"train": {"steps": 1}}, "unknown setting train.steps (did you mean steps?)"),
+        ({"updat": {"kl": 1}}, "(did you mean update?)"),
+        ({"steps": 0}, "steps=0: input should be greater than 0"),
+        ({"update.kl": "nan"}, "update.kl='nan'"),
+        ({"update": 3}, "update=3: this is a group of settings"),
+        ({"preset": "tpu"}, "preset=tpu: choose one of article, cpu, gpu"),
+        ({"run": "reference"}, "committed measurements"),
+        ({"run": "Reference"}, "committed measurements"),
+        ({"run": "../elsewhere"}, "run='../elsewhere'"),
+    ],
+)
+def test_a_wrong_setting_is_named_in_one_line(overrides, message):
+    with pytest.raises(UserError) as error:
+        load_config(overrides)
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "cannot read"), ("steps: [1", "not valid YAML"), ("- steps", "must hold settings")],
+)
+def test_a_bad_config_file_is_named(tmp_path, content, message):
+    if content:
+        (tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(UserError, match=message) as error:
+        read_settings(tmp_path / "mine.yaml")
+    assert "mine.yaml" in str(error.value)

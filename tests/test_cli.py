@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from drgrpo import cli
+from drgrpo.config.load import load_config
+
+
+@pytest.fixture
+def drgrpo(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["drgrpo", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return call
+
+
+def test_planning_and_running_a_stage_import_nothing_heavy():
+    code = (
+        "import sys, drgrpo.cli, drgrpo.workflow.runner, drgrpo.workflow.jobs as jobs;"
+        "jobs.Run({})['report'].key;"
+        "print({'torch', 'transformers', 'datasets', 'wandb', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "stpes=3"], "did you mean steps?"),
+        (["train", "steps"], "write KEY=VALUE"),
+        (["train", "--configfile", "absent.yaml"], "absent.yaml"),
+        (["train"], "train needs prepare_data"),
+        (["prepare_data", "data=./absent.csv"], "absent.csv"),
+        (["time", "warp_drive", "run=r"], "no rung 'warp_drive'"),
+        (["audit", "absent"], "neither a folder nor a run"),
+    ],
+)
+def test_a_users_mistake_ends_with_one_line(drgrpo, arguments, message):
+    line = drgrpo(*arguments)
+    assert line.startswith("drgrpo: ")
+    assert message in line
+    assert "\n" not in line
+
+
+def test_the_printed_config_is_a_config_file(drgrpo, capsys):
+    assert drgrpo("config", "preset=article", "update.kl=0.5") == 0
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert load_config(printed) == load_config({"preset": "article", "update.kl": 0.5})

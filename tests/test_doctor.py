@@ -1,0 +1,71 @@
+import pytest
+
+from drgrpo import doctor
+from drgrpo.config.load import load_config
+
+
+@pytest.fixture
+def examine(tiny_model_folder, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    settings = {
+        "model": str(tiny_model_folder),
+        "data": "generated",
+        "kernels": "torch",
+        "wandb.mode": "offline",
+    }
+
+    def run(changes):
+        return {found.subject: found for found in doctor.examine(load_config(settings | changes))}
+
+    return run
+
+
+def test_a_sound_set_up_passes(examine):
+    assert {finding.status for finding in examine({"kernels": "cute"}).values()} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "subject", "remedy"),
+    [
+        ({"gpu": "Voodoo"}, "GPU", "gpu=Voodoo"),
+        ({"model": "./absent"}, "model", "set `model`"),
+        ({"data": "./absent.csv"}, "data", "absent.csv"),
+        ({"reward.functions": ["absent.py:f"]}, "rewards", "absent.py"),
+        ({"update.micro_batch_tokens": 10**12}, "memory", "lower update.micro_batch_tokens"),
+        ({"train.keep_checkpoints": 10**12}, "disk", "lower train.keep_checkpoints"),
+    ],
+)
+def test_each_fault_is_named_once_with_its_remedy(examine, changes, subject, remedy):
+    (failed,) = [finding for finding in examine(changes).values() if finding.status == "FAIL"]
+    assert failed.subject == subject
+    assert remedy in failed.text
+
+
+def test_an_old_driver_is_named_and_the_kernels_are_not_tried(examine, monkeypatch):
+    monkeypatch.setattr(doctor, "gpu_name", lambda: "NVIDIA A10G")
+    monkeypatch.setattr(doctor, "driver_cuda_version", lambda: (12, 4))
+    monkeypatch.setattr(
+        doctor, "CHECKS", {key: doctor.CHECKS[key] for key in ("driver", "kernels")}
+    )
+    findings = examine({"kernels": "cute"})
+    assert "supports CUDA 12.4, not 13" in findings["driver"].text
+    assert findings["kernels"].status == "skip"
+
+
+def test_a_refused_key_is_named_without_being_shown(examine, monkeypatch):
+    def refuse():
+        raise RuntimeError("bad key s3cret")
+
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+    monkeypatch.setenv("WANDB_API_KEY", "s3cret")
+    monkeypatch.setattr(doctor, "log_in", refuse)
+    finding = examine({"wandb.mode": "auto"})["W&B"]
+    assert "wandb login" in finding.text
+    assert "s3cret" not in finding.text
+
+
+def test_the_memory_for_weights_matches_the_models_real_size(tiny_model, tiny_model_folder):
+    config = load_config({"model": str(tiny_model_folder), "update.kl": 0})
+    parameters = sum(weight.numel() for weight in tiny_model().parameters())
+    weights = doctor.expected_memory(config, 2**30, half=True)["weights"]
+    assert weights == pytest.approx((4 * 4 + 3 * 2) * parameters, rel=0.01)
