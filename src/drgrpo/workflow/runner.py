@@ -2,9 +2,11 @@
 
 import errno
 import fcntl
+import gc
 import logging
 import os
 import pkgutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,8 @@ from drgrpo.report.tracking import track
 from drgrpo.results import Outcome, Tracker
 from drgrpo.workflow.checks import check_gpu, check_upstream
 from drgrpo.workflow.jobs import Job
-from drgrpo.workflow.logs import logging_to
+from drgrpo.workflow.logs import gc
+import logging_to
 from drgrpo.workflow.stamps import Stamp, read_stamp, remove_stamps, write_stamp
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ def run_with_upstream(job: Job) -> None:
             console.out(f"{each.folder} is up to date", highlight=False)
         else:
             run_job(each)
+            _release_gpu_memory()
 
 
 def run_job(job: Job) -> None:
@@ -76,6 +80,14 @@ def _run_and_record(job: Job, inputs: list[Path]) -> Record:
 def _call(job: Job, tracker: Tracker | None) -> Outcome:
     function = pkgutil.resolve_name(job.stage.function)
     return function(job.config, tracker) if job.name == "train" else function(job.config)
+
+
+def _release_gpu_memory() -> None:
+    """The next stage may start processes of its own, and must not inherit this one's peak."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 @contextmanager
