@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from drgrpo.config import Config
-from drgrpo.evaluate.scores import regrade, summarise
+from drgrpo.evaluate.rows import regrade
+from drgrpo.evaluate.scores import summarise
 from drgrpo.report import provenance
 from drgrpo.report.records import RECORD, seal_of, write_record
 from drgrpo.report.stage import report

@@ -1,11 +1,14 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from drgrpo.errors import UserError
 from drgrpo.report.audit import audit, examine
 from drgrpo.report.files import sha256
+
+REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 
 
 def edit(path, old, new):
@@ -107,3 +110,8 @@ def test_a_file_in_no_record_is_pointed_out(run):
 def test_a_folder_with_no_run_does_not_pass(tmp_path):
     with pytest.raises(UserError, match="holds no finished stage"):
         audit(tmp_path)
+
+
+@pytest.mark.skipif(not (REFERENCE / "export.json").exists(), reason="no reference is committed")
+def test_the_committed_reference_passes():
+    assert audit(REFERENCE) == []

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from drgrpo.errors import UserError
-from drgrpo.evaluate.scores import regrade
+from drgrpo.evaluate.rows import regrade
 from drgrpo.report import export as exporting
 from drgrpo.report.audit import audit, examine
 from drgrpo.report.export import export

@@ -253,3 +253,10 @@ def test_publish_asks_for_a_key_and_refuses_an_edited_run(run, server, online):
     assert "set WANDB_API_KEY" in no_key
     assert "fails its audit" in edited
     assert not server.asked
+
+
+def test_offline_mode_sends_nothing_even_with_a_key(run, server, online):
+    online('config = Config(run="made-up", wandb={"mode": "offline"})' + TRAIN)
+
+    assert not server.asked
+    assert len(list(run.glob("wandb/offline-run-*/*.wandb"))) == 1

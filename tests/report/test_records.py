@@ -57,6 +57,11 @@ def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkey
         assert private not in text
 
 
+def test_a_record_keeps_the_code_that_the_stage_started_with(made_up):
+    started = provenance.Code(commit="c0ffee", dirty=False, source="earlier")
+    assert write_record(made_up.config, "train", Outcome(), [], 1, {}, started).code == started
+
+
 def test_a_failed_write_leaves_the_old_record_whole(made_up, monkeypatch):
     old = made_up.stage("train")
 

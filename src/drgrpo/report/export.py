@@ -46,6 +46,8 @@ def export(run_folder: Path, destination: Path = Path("results/reference")) -> l
         del manifest.files[MANIFEST]
         manifest.write(draft)
         warnings = _machine_paths(draft, manifest)
+        if "report.html" not in manifest.files:
+            warnings.append("No report.html was made for the export: it would be over 1 MB")
         _install(draft, manifest, destination)
     done = f"Exported {len(manifest.files)} files of {len(records)} stages to {destination}"
     return [done, *describe_export(manifest), *warnings]

@@ -9,6 +9,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from drgrpo.evaluate.rows import regrade
+from drgrpo.evaluate.scores import summarise
 from drgrpo.report.files import read_rows
 from drgrpo.report.headline import HEADLINE, headline_csv
 from drgrpo.report.records import Record
@@ -70,8 +72,6 @@ def _steps(folder: Path, record: Record) -> Iterator[str]:
 
 
 def _grades(folder: Path, record: Record) -> Iterator[str]:
-    from drgrpo.evaluate.scores import regrade, summarise  # SciPy is slow to import
-
     rows = {model: read_rows(folder / f"{model}.jsonl") for model in ("before", "after")}
     for model, graded in rows.items():
         wrong = [row["index"] for row in graded if regrade(row) != (row["strict"], row["lenient"])]

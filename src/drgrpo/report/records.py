@@ -65,8 +65,12 @@ def write_record(
     inputs: Iterable[Path],
     seconds: float,
     settings: Mapping[str, Any],
+    code: provenance.Code | None = None,
 ) -> Record:
-    """Call it last: it hashes every file that is in the stage's folder by then."""
+    """Call it last: it hashes every file that is in the stage's folder by then.
+
+    Describe `code` before a long stage starts, as the checkout may change while it runs.
+    """
     folder = config.folder(stage)
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
@@ -80,7 +84,7 @@ def write_record(
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=round(seconds, 3),
         command=[Path(sys.argv[0]).name, *map(_portable, sys.argv[1:])],
-        code=provenance.describe_code(),
+        code=code or provenance.describe_code(),
         versions=provenance.describe_versions(),
         hardware=provenance.describe_hardware(),
         model_revision=revision,

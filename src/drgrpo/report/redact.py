@@ -4,13 +4,14 @@ import hashlib
 import re
 from typing import Any
 
+from drgrpo.evaluate.rows import regrade
+
 WORD = re.compile(r"\w+")
 QUOTED_WORDS = 8  # this many of the question's words in a row make a quotation
 
 
 def without_question(row: dict[str, Any]) -> dict[str, Any]:
     """The question becomes its hash, which someone who has the data can match."""
-    from drgrpo.evaluate.scores import regrade
 
     def masked(text: str) -> str:
         short = _mask_quotations(text, row["question"])
