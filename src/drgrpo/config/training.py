@@ -30,7 +30,7 @@ class UpdateConfig(Section):
     kl: NonNegativeFloat = 0.0
     gradient_clip: PositiveFloat = 1.0
     importance_cap: PositiveFloat | None = None
-    micro_batch_tokens: PositiveInt = 6144
+    micro_batch_tokens: PositiveInt | None = None
 
 
 class TrainConfig(Section):

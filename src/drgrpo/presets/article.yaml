@@ -16,7 +16,6 @@ update:
   clip: 0.2
   kl: 0.04
   gradient_clip: 1.0
-  micro_batch_tokens: 4096  # leaves room for the reference model on a 24 GB card
 train:
   validate_every: 100
   checkpoint_every: 250

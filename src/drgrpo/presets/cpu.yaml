@@ -18,6 +18,5 @@ rollout:
 update:
   learning_rate: 2.0e-5
   minibatches: 1
-  micro_batch_tokens: 1024
 evaluation:
   max_new_tokens: 48

@@ -1,9 +1,12 @@
 """Cuts a rollout into micro-batches that hold no padding."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +18,19 @@ from drgrpo.rollout import Rollout
 class MicroBatch:
     """Every tensor is [S], one entry for each completion token, in the order of packed.targets."""
 
-    packed: Packed
+    prompts: list[list[int]]
+    completions: list[list[np.ndarray]]  # of each prompt
     advantages: Tensor
     weights: Tensor  # a token's share of the loss: 1 / divisor
     sampler_logprobs: Tensor
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+
+    @cached_property
+    def packed(self) -> Packed:
+        """Made at first use, while the GPU is still busy with the micro-batch before."""
+        completions = [[row.tolist() for row in group] for group in self.completions]
+        return pack(self.prompts, completions, self.advantages.device)
 
 
 def fill(
@@ -46,6 +56,18 @@ def fill(
         yield batch
 
 
+def fill_evenly(
+    rows: Sequence[int], lengths: Sequence[int], prompt_lengths: Sequence[int], budget: int
+) -> list[list[int]]:
+    """As few lists as `fill` makes, under the smallest budget that allows, so none is tiny."""
+
+    def filled(tokens: int) -> list[list[int]]:
+        return list(fill(rows, lengths, prompt_lengths, tokens))
+
+    fewest = len(filled(budget))
+    return filled(bisect_left(range(budget), True, key=lambda n: len(filled(n)) <= fewest))
+
+
 def micro_batches(
     prompts: Sequence[list[int]],
     rollout: Rollout,
@@ -54,7 +76,7 @@ def micro_batches(
     weights: Tensor,
     budget: int,
 ) -> list[MicroBatch]:
-    """Packs the rows of `groups`. advantages and weights are [N], on the rollout's device.
+    """Deals out the rows of `groups`. advantages and weights are [N], on the rollout's device.
 
     Everything that waits for the GPU happens here, so that the passes which follow never do.
     """
@@ -70,13 +92,13 @@ def micro_batches(
     columns = (advantages[row_of], weights[row_of], rollout.logprobs[row_of, position])
 
     batches, start = [], 0
-    for part in fill(rows, lengths, [len(prompt) for prompt in prompts], budget):
+    for part in fill_evenly(rows, lengths, [len(prompt) for prompt in prompts], budget):
         completions = {
-            group: [tokens[row, : lengths[row]].tolist() for row in members]
+            group: [tokens[row, : lengths[row]] for row in members]
             for group, members in groupby(part, lambda row: row // group_size)
         }
-        packed = pack([prompts[group] for group in completions], [*completions.values()], device)
-        end = start + len(packed.targets)
-        batches.append(MicroBatch(packed, *(column[start:end] for column in columns)))
+        end = start + sum(lengths[row] for row in part)
+        texts = [prompts[group] for group in completions], list(completions.values())
+        batches.append(MicroBatch(*texts, *(column[start:end] for column in columns)))
         start = end
     return batches

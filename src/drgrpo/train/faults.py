@@ -42,8 +42,8 @@ def memory_explained() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise UserError(
-            "The GPU ran out of memory: lower update.micro_batch_tokens (the run then carries on), "
-            "or else rollout.prompts or rollout.max_new_tokens."
+            "The GPU ran out of memory: lower update.micro_batch_tokens from the value in the log "
+            "(the run then carries on), or else rollout.prompts or rollout.max_new_tokens."
         ) from error
 
 

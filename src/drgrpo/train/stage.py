@@ -68,6 +68,7 @@ class Run:
 
     def start(self) -> None:
         trainer = self.trainer
+        log.info("Using update.micro_batch_tokens=%d", trainer.updater.micro_batch_tokens)
         (latest,) = ranks.gather([self.checkpoints.latest()] if ranks.index() == 0 else [])
         if latest is not None:
             log.info("Resuming from %s", latest)

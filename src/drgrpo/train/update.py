@@ -21,6 +21,7 @@ from drgrpo.model.decoder import Decoder
 from drgrpo.rollout import Rollout
 from drgrpo.train import ranks
 from drgrpo.train.batches import MicroBatch, micro_batches
+from drgrpo.train.budget import gpu_bytes, micro_batch_tokens
 from drgrpo.train.head import Head, Scored
 
 
@@ -48,6 +49,9 @@ class Updater:
         self.gradient = torch.zeros(sum(sizes), dtype=model.dtype, device=model.device)
         for master, part in zip(self.masters.values(), self.gradient.split(sizes), strict=True):
             master.grad = part.view_as(master)
+        self.micro_batch_tokens = micro_batch_tokens(
+            config, self.policy.shape, sum(sizes), dtype.itemsize, gpu_bytes(model.device)
+        )
 
     def step(
         self, prompts: Sequence[list[int]], rollout: Rollout, rewards: Tensor
@@ -99,7 +103,7 @@ class Updater:
                 [group for group in groups if group % config.minibatches == number],
                 advantages.flatten(),
                 1 / divisors,
-                config.micro_batch_tokens,
+                self.micro_batch_tokens,
             )
             for number in range(config.minibatches)
         ]

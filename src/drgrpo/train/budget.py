@@ -1,0 +1,39 @@
+"""How many tokens a micro-batch may hold."""
+
+import torch
+
+from drgrpo.config.training import UpdateConfig
+from drgrpo.model.shape import Shape
+from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
+from drgrpo.train.head import CHUNK_TOKENS
+
+FEWEST_TOKENS = 1024  # enough to keep a CPU busy
+MOST_TOKENS = 24576  # by here a pass takes the GPU far longer than the host takes to launch it
+
+
+def micro_batch_tokens(
+    config: UpdateConfig, shape: Shape, parameters: int, value_bytes: int, gpu_bytes: int | None
+) -> int:
+    """The setting, or else what fits beside the weights and the engine's largest cache."""
+    if config.micro_batch_tokens is not None:
+        return config.micro_batch_tokens
+    if gpu_bytes is None:
+        return FEWEST_TOKENS
+    # In fp32: masters, their gradient and Adam's two moments. The packed copy's gradient is
+    # left out, because it grows only as the backward pass frees activations.
+    copies = 3 if config.kl else 2  # the engine's, the update's and the reference
+    weights = parameters * (16 + value_bytes * copies)
+    # The head's gradient and a chunk of logits, and a second chunk's room against fragmentation.
+    head = value_bytes * shape.vocab_rows * (shape.width + 2 * CHUNK_TOKENS["cuda"])
+    # What a layer keeps of each token for the backward pass.
+    kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
+    spare = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE) - weights - head
+    return min(max(int(spare / (value_bytes * shape.layers * kept)), FEWEST_TOKENS), MOST_TOKENS)
+
+
+def gpu_bytes(device: torch.device) -> int | None:
+    """All that this process may use, not what is free now, so that a rerun batches alike."""
+    if device.type != "cuda":
+        return None
+    total = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
