@@ -19,8 +19,7 @@ from drgrpo.report.tracking import track
 from drgrpo.results import Outcome, Tracker
 from drgrpo.workflow.checks import check_gpu, check_upstream
 from drgrpo.workflow.jobs import Job
-from drgrpo.workflow.logs import gc
-import logging_to
+from drgrpo.workflow.logs import logging_to
 from drgrpo.workflow.stamps import Stamp, read_stamp, remove_stamps, write_stamp
 
 log = logging.getLogger(__name__)
