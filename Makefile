@@ -14,6 +14,7 @@ IMAGE ?= drgrpo
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 KERNELS := $(or $(DRGRPO_KERNEL_CACHE),$(CACHE)/drgrpo/kernels)
 MODELS := $(or $(HF_HOME),$(CACHE)/huggingface)
+PASSED := CUDA_VISIBLE_DEVICES HF_TOKEN $(addprefix WANDB_,API_KEY BASE_URL ENTITY MODE PROJECT)
 
 .PHONY: reproduce test lint image docker sif lock
 
@@ -41,7 +42,7 @@ docker: image
 	    --volume "$(KERNELS):/kernels" --env DRGRPO_KERNEL_CACHE=/kernels \
 	    --volume "$(MODELS):/models" --env HF_HOME=/models \
 	    $(if $(wildcard $(HOME)/.netrc),--volume "$(HOME)/.netrc:/tmp/.netrc:ro") \
-	    --env WANDB_API_KEY --env HF_TOKEN --env CUDA_VISIBLE_DEVICES \
+	    $(addprefix --env ,$(PASSED)) \
 	    --env DRGRPO_COMMIT="$$(git describe --always --abbrev=40 --dirty --exclude '*')" \
 	    $(IMAGE) reproduce --cores $(CORES) $(ARGS)
 

@@ -22,6 +22,7 @@ from drgrpo.report.wandb_client import explain, log_in
 from drgrpo.rewards import Rewards
 from drgrpo.rollout import backend
 from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
+from drgrpo.train.budget import micro_batch_tokens
 from drgrpo.train.head import CHUNK_TOKENS
 from drgrpo.workflow.checks import check_gpu
 from drgrpo_kernels import library
@@ -143,10 +144,13 @@ def expected_memory(config: Config, total: int, *, half: bool) -> dict[str, floa
     # What a layer keeps of each token for the backward pass.
     kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
     logits = CHUNK_TOKENS["cuda" if half else "cpu"] * shape.vocab_rows
+    tokens = micro_batch_tokens(
+        config.update, shape, _parameters(config), size, total if half else None
+    )
     return {
         "weights": per_parameter * _parameters(config),
         "cache": min(size * cached * shape.cache_values_per_token, total * DEFAULT_MEMORY_SHARE),
-        "activations": size * (config.update.micro_batch_tokens * shape.layers * kept + 2 * logits),
+        "activations": size * (tokens * shape.layers * kept + 2 * logits),
     }
 
 

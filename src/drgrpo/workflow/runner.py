@@ -14,6 +14,7 @@ from pathlib import Path
 
 from drgrpo.errors import UserError
 from drgrpo.progress import console
+from drgrpo.report.provenance import describe_code
 from drgrpo.report.records import RECORD, Record, write_record
 from drgrpo.report.tracking import track
 from drgrpo.results import Outcome, Tracker
@@ -68,10 +69,13 @@ def run_job(job: Job) -> None:
 
 def _run_and_record(job: Job, inputs: list[Path]) -> Record:
     with track(job.config, job.name) as tracker:
+        code = describe_code()  # now, as the checkout may change during a long stage
         started = time.monotonic()
         outcome = _call(job, tracker)
         seconds = time.monotonic() - started
-        record = write_record(job.config, job.name, outcome, inputs, seconds, job.own_settings)
+        record = write_record(
+            job.config, job.name, outcome, inputs, seconds, job.own_settings, code
+        )
         tracker.finish(record)
     return record
 
