@@ -1,7 +1,7 @@
 # A small model on short generated problems, sized for 10 minutes on two cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: generated
-steps: 24
+steps: 20
 dataset:
   validation_size: 32
   test_size: 128
