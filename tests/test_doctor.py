@@ -64,8 +64,9 @@ def test_a_refused_key_is_named_without_being_shown(examine, monkeypatch):
     assert "s3cret" not in finding.text
 
 
-def test_the_memory_for_weights_matches_the_models_real_size(tiny_model, tiny_model_folder):
-    config = load_config({"model": str(tiny_model_folder), "update.kl": 0})
-    parameters = sum(weight.numel() for weight in tiny_model().parameters())
-    weights = doctor.expected_memory(config, 2**30, half=True)["weights"]
-    assert weights == pytest.approx((4 * 4 + 3 * 2) * parameters, rel=0.01)
+@pytest.mark.parametrize("tied", [True, False])
+def test_memory_is_counted_from_the_models_real_size(tiny_model, tmp_path, tied):
+    model = tiny_model(tie_word_embeddings=tied)
+    model.config.save_pretrained(tmp_path)
+    counted = doctor._parameters(load_config({"model": str(tmp_path)}))
+    assert counted == pytest.approx(model.num_parameters(), rel=0.01)

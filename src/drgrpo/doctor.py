@@ -16,14 +16,14 @@ from drgrpo.config.schema import RESULTS
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 from drgrpo.gpu import driver_cuda_version, gpu_name
-from drgrpo.model.loading import load_architecture, load_tokenizer
+from drgrpo.kernel_stages import ARCHITECTURE_WITHOUT_A_GPU
+from drgrpo.model.loading import default_device, load_architecture, load_tokenizer
 from drgrpo.model.shape import Shape
 from drgrpo.report.wandb_client import explain, log_in
 from drgrpo.rewards import Rewards
 from drgrpo.rollout import backend
 from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
-from drgrpo.train.budget import micro_batch_tokens
-from drgrpo.train.head import CHUNK_TOKENS
+from drgrpo.train import budget
 from drgrpo.workflow.checks import check_gpu
 from drgrpo_kernels import library
 
@@ -81,10 +81,10 @@ def _kernels(config: Config) -> str:
     if gpu_name():
         backend.require_kernels(_shape(config))
         return f"built and checked against fp64 on this GPU, in {library.cache_folder()}"
-    architecture = library.ARCHITECTURES[-1]
     with backend.naming_the_fallback():
-        library.ensure_built(backend.needed_variants(_shape(config), architecture)[0], architecture)
-    return f"attention compiles for {architecture}; with no GPU, the PyTorch references run"
+        for variant in backend.needed_variants(_shape(config), ARCHITECTURE_WITHOUT_A_GPU):
+            library.ensure_built(variant, ARCHITECTURE_WITHOUT_A_GPU)
+    return f"built for {ARCHITECTURE_WITHOUT_A_GPU}; with no GPU, the PyTorch references run"
 
 
 def _data(config: Config) -> str:
@@ -114,44 +114,25 @@ def _wandb(config: Config) -> str:
 
 
 def _memory(config: Config) -> str:
-    on_gpu = bool(gpu_name())
-    if on_gpu:
-        total = torch.cuda.get_device_properties(0).total_memory
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    parts = expected_memory(config, total, half=on_gpu and torch.cuda.is_bf16_supported(False))
-    shares = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
-    found = f"about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB ({shares})"
-    if parts["weights"] > total:
-        raise UserError(f"training needs {found}: choose a smaller `model`")
-    if sum(parts.values()) > total:
-        raise UserError(
-            f"training needs {found}: lower update.micro_batch_tokens or rollout.prompts"
-        )
-    return f"training needs {found}"
-
-
-def expected_memory(config: Config, total: int, *, half: bool) -> dict[str, float]:
-    """Bytes, counted from the model's shape. `half` is for a GPU that computes in bf16."""
-    shape, size = _shape(config), 2 if half else 4
-    # In fp32: masters, their gradient and Adam's two moments. In the compute type: the engine's
-    # copy, the update's copy and its gradient, and with a KL term the frozen model.
-    per_parameter = 16 + size * (4 if config.update.kl else 3)
-    rollout = config.rollout
-    cached = rollout.prompts * (
-        config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
-    )
-    # What a layer keeps of each token for the backward pass.
-    kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
-    logits = CHUNK_TOKENS["cuda" if half else "cpu"] * shape.vocab_rows
-    tokens = micro_batch_tokens(
-        config.update, shape, _parameters(config), size, total if half else None
-    )
-    return {
-        "weights": per_parameter * _parameters(config),
-        "cache": min(size * cached * shape.cache_values_per_token, total * DEFAULT_MEMORY_SHARE),
-        "activations": size * (tokens * shape.layers * kept + 2 * logits),
+    on_gpu = budget.gpu_bytes(default_device())
+    total = on_gpu or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    shape, parameters, rollout = _shape(config), _parameters(config), config.rollout
+    size = 2 if on_gpu and torch.cuda.get_device_capability() >= (8, 0) else 4
+    tokens = budget.micro_batch_tokens(config.update, shape, parameters, size, on_gpu)
+    per_prompt = config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
+    cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
+    parts = {
+        "weights": budget.fixed_bytes(config.update, shape, parameters, size),
+        "cache": min(cache, total * DEFAULT_MEMORY_SHARE),
+        "activations": tokens * budget.bytes_per_token(shape, size),
     }
+    shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())
+    found = f"training needs about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB"
+    if parts["weights"] > total:
+        raise UserError(f"{found} ({shares}): choose a smaller `model`")
+    if sum(parts.values()) > total:
+        raise UserError(f"{found} ({shares}): lower update.micro_batch_tokens or rollout.prompts")
+    return f"{found} ({shares})"
 
 
 def _disk(config: Config) -> str:
