@@ -16,7 +16,8 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 def test_the_example_trains(tiny_model_folder, monkeypatch):
     example = Path(__file__).parents[1] / "examples" / "six_words.py"
-    monkeypatch.setattr(sys, "argv", [example, f"model={tiny_model_folder}", "steps=2"])
+    settings = [f"model={tiny_model_folder}", "steps=2", "reward.cut_off=null"]  # it seldom stops
+    monkeypatch.setattr(sys, "argv", [example, *settings])
     trained = runpy.run_path(str(example))["trained"]
     assert [row["step"] for row in trained.metrics] == [1, 2]
     assert all(row["reward/six_words"] > 0 < row["gradient_norm"] for row in trained.metrics)
