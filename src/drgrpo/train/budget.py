@@ -19,16 +19,25 @@ def micro_batch_tokens(
         return config.micro_batch_tokens
     if gpu_bytes is None:
         return FEWEST_TOKENS
+    spare = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE)
+    spare -= fixed_bytes(config, shape, parameters, value_bytes)
+    return min(max(int(spare / bytes_per_token(shape, value_bytes)), FEWEST_TOKENS), MOST_TOKENS)
+
+
+def fixed_bytes(config: UpdateConfig, shape: Shape, parameters: int, value_bytes: int) -> int:
+    """What training holds whatever the micro-batch, the engine's cache aside."""
     # In fp32: masters, their gradient and Adam's two moments. The packed copy's gradient is
     # left out, because it grows only as the backward pass frees activations.
     copies = 3 if config.kl else 2  # the engine's, the update's and the reference
     weights = parameters * (16 + value_bytes * copies)
     # The head's gradient and a chunk of logits, and a second chunk's room against fragmentation.
-    head = value_bytes * shape.vocab_rows * (shape.width + 2 * CHUNK_TOKENS["cuda"])
-    # What a layer keeps of each token for the backward pass.
-    kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
-    spare = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE) - weights - head
-    return min(max(int(spare / (value_bytes * shape.layers * kept)), FEWEST_TOKENS), MOST_TOKENS)
+    return weights + value_bytes * shape.vocab_rows * (shape.width + 2 * CHUNK_TOKENS["cuda"])
+
+
+def bytes_per_token(shape: Shape, value_bytes: int) -> int:
+    """What every compiled layer keeps for the backward pass, and one layer's working space."""
+    kept = 4 * shape.width + shape.qkv_width + shape.attention_width + 2 * shape.mlp_width
+    return value_bytes * (shape.layers * kept + 3 * shape.mlp_width)
 
 
 def gpu_bytes(device: torch.device) -> int | None:

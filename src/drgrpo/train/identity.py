@@ -19,7 +19,7 @@ FREE = {
     "update.micro_batch_tokens",
 }
 CODE = ["*.py", "evaluate/sampling.py", "model/*.py", "rollout/*.py", "train/*.py"]
-NOT_CODE = {"cli.py", "doctor.py"}
+NOT_TRAINING = {"api.py", "cli.py", "doctor.py", "gpu.py", "kernel_stages.py", "progress.py"}
 WEIGHT_STRIDE = 997  # any fine-tuning moves every weight, so a sample tells two models apart
 
 
@@ -39,7 +39,7 @@ def identity(trainer: Trainer) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in FREE} | {
         "model": _digest(sample.cpu().numpy().tobytes() for sample in weights),
         "data": _digest([json.dumps(data, sort_keys=True, default=str).encode()]),
-        "code": _digest(path.read_bytes() for path in sources if path.name not in NOT_CODE),
+        "code": _digest(path.read_bytes() for path in sources if path.name not in NOT_TRAINING),
         "reward code": trainer.rewards.fingerprint,
     }
 
