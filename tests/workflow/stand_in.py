@@ -14,6 +14,8 @@ def stage(job, tracker):
     if Path(f"kill-in-{job.name}").exists():
         Path(f"kill-in-{job.name}").unlink()
         os.killpg(0, signal.SIGKILL)
+    if edited := os.environ.get(f"EDIT_IN_{job.name.upper()}"):
+        Path(edited).write_text(Path(edited).read_text() + "\n")
     if job.stage.uses_gpu and "HOLD_GPU_SECONDS" in os.environ:
         Path("gpu-in-use").mkdir()  # fails if another stage has it
         time.sleep(float(os.environ["HOLD_GPU_SECONDS"]))

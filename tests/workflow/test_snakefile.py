@@ -54,10 +54,25 @@ def test_an_edit_reruns_its_stage_and_a_touch_nothing(ran, snakemake):
     assert ran("prepare_data") == {"prepare_data"}
 
 
+def test_an_edit_during_a_run_neither_stops_it_nor_passes_for_the_planned_code(ran, snakemake):
+    source = snakemake.checkout / "src/drgrpo/bench/micro.py"
+    planned = source.read_text()
+    snakemake.environment["EDIT_IN_VERIFY_KERNELS"] = str(source)
+    assert ran("microbench") == {*KERNELS, "microbench"}
+    source.write_text(planned)
+    assert ran("microbench") == {"microbench"}
+
+
 def test_the_same_command_carries_on_after_a_sigkill(ran):
     Path("kill-in-train").touch()
     assert ran("evaluate", succeeds=False) == {"prepare_data", *KERNELS}
     assert ran("evaluate") == {"train", "evaluate"}
+
+
+def test_a_stage_whose_inputs_were_overwritten_is_not_taken_for_finished(ran):
+    ran("verify_kernels")
+    assert ran("build_kernels", settings=["kernels=torch"]) == {"build_kernels"}
+    assert ran("verify_kernels") == KERNELS
 
 
 def test_gpu_stages_never_overlap_even_with_cores_to_spare(ran, snakemake):

@@ -11,7 +11,7 @@ from drgrpo.errors import UserError
 from drgrpo.workflow.apptainer import apptainer_environment
 from drgrpo.workflow.jobs import Job, Run
 from drgrpo.workflow.stages import COMPARISONS
-from drgrpo.workflow.stamps import remove_stamps
+from drgrpo.workflow.stamps import read_stamp, remove_stamps
 
 
 class Plan:
@@ -37,10 +37,9 @@ class Plan:
         if "APPTAINER" in {way.name for way in workflow.deployment_settings.deployment_method}:
             configs = [job.config for job in self.jobs.values()]
             os.environ.update(apptainer_environment(configs, Path(workflow.basedir).absolute()))
-        # Redo a stage that has lost a file, or whose code changed while it waited for its turn.
         if workflow.is_main_process:
             for job in self.jobs.values():
-                remove_stamps(job.folder, only_void=True)
+                _withdraw_false_stamps(job)
 
     def __getitem__(self, stage: str) -> Job:
         return self.run[stage]
@@ -66,6 +65,18 @@ class Plan:
             if self[name].is_current:
                 lines.append(f"  {name:9} {self[name].folder / 'summary.csv'}")
         return "\n".join(lines)
+
+
+def _withdraw_false_stamps(job: Job) -> None:
+    """Snakemake takes any stamp of the right name for a finished stage.
+
+    It is not one if the stage has lost a file, if its code changed while it waited for its turn
+    (the rule's `touch` leaves an empty stamp), or if its inputs have since been replaced.
+    """
+    remove_stamps(job.folder, only_void=True)
+    upstream_is_there = all(read_stamp(need.folder) for need in job.needs)
+    if upstream_is_there and job.stamp.exists() and not job.is_current:
+        job.stamp.unlink()
 
 
 @contextmanager
