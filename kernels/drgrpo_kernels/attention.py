@@ -20,8 +20,8 @@ from drgrpo_kernels.library import Variant
 PROMPT_START, PROMPT_LENGTH, SLOT, FIRST, LAST = range(5)
 HEAD_SIZES = (64, 128)
 MAX_QUERIES_PER_KV_HEAD = 8
-WARPS_PER_ROW = (2, 4, 8, 16)
-RESIDENT_WARPS_PER_SM = 16
+# The variants' warps per row, and how many such warps a multiprocessor holds at once.
+RESIDENT_WARPS = {2: 16, 4: 16, 8: 12, 16: 12}
 
 
 def rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -77,7 +77,12 @@ def variants(query_heads: int, kv_heads: int, head_size: int) -> list[Variant]:
             f"heads of size {head_size}"
         )
     heads = {"query_heads": query_heads, "kv_heads": kv_heads, "head_size": head_size}
-    return [Variant.of("attention", **heads, warps=warps) for warps in WARPS_PER_ROW]
+    return [Variant.of("attention", **heads, warps=warps) for warps in RESIDENT_WARPS]
+
+
+def most_rows(warps: int, kv_heads: int, multiprocessors: int) -> int:
+    """How many rows a variant serves in one wave of blocks."""
+    return multiprocessors * RESIDENT_WARPS[warps] // (warps * kv_heads)
 
 
 def launch(
@@ -97,9 +102,9 @@ def launch(
     """
     _, kv_heads, _, size = keys.shape
     query_heads = qkv.shape[1] // size - 2 * kv_heads
-    room = library.card().multiprocessors * RESIDENT_WARPS_PER_SM // (len(qkv) * kv_heads)
-    choice = sum(warps <= room for warps in WARPS_PER_ROW[1:])
-    kernel = library.load(variants(query_heads, kv_heads, size)[choice])
+    multiprocessors = library.card().multiprocessors
+    fitting = sum(len(qkv) <= most_rows(w, kv_heads, multiprocessors) for w in RESIDENT_WARPS)
+    kernel = library.load(variants(query_heads, kv_heads, size)[max(fitting - 1, 0)])
     out = qkv.new_empty(len(qkv), query_heads * size)
     kernel(qkv, rope, rows, prompt_keys, prompt_values, keys, values, out, int(overlap))
     return out

@@ -2,8 +2,8 @@
 
 Work: `warps` warps share one (row, KV head). They take its keys tile by tile in turn, each with
 its own online softmax, and merge through shared memory. A KV head's queries are the rows of one
-tensor-core product. A block holds neighbouring rows, so a prompt that they share comes from L1 or
-L2 after its first use.
+tensor-core product. With many rows, a block holds neighbouring ones, and a prompt that they share
+comes from L1 or L2 after its first use. With few rows on Hopper, a row is split over a cluster.
 
 Bytes: each key and value once, 4 D bytes a token, in 16-byte loads straight into the registers of
 the product. That works because a dot product does not care in which order the dimensions come, so
@@ -11,7 +11,7 @@ a lane may hold any of them as long as queries and keys agree. Below, g = lane /
 """
 
 from functools import reduce
-from operator import add
+from operator import add, mul
 from typing import Any
 
 import cutlass
@@ -19,10 +19,12 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import ptx
-from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, RESIDENT_WARPS_PER_SM
+from drgrpo_kernels import inbox, ptx
+from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, RESIDENT_WARPS
 
-MIN_BLOCK_WARPS = 8
+BLOCK_WARPS = 4
+FEW_ROWS_WARPS = 8  # from here on, launches are bound by latency instead of bandwidth
+LEAN_CARVEOUT = 25  # leaves most of L1 to the loads in flight
 NEG_INF = float("-inf")
 
 
@@ -33,7 +35,10 @@ class Kernel:
         self.hopper, self.warps = hopper, warps
         self.query_heads, self.kv_heads, self.size = query_heads, kv_heads, head_size
         self.queries = query_heads // kv_heads
-        self.block_warps = max(warps, MIN_BLOCK_WARPS)
+        self.blocks = warps // BLOCK_WARPS if hopper and warps >= FEW_ROWS_WARPS else 1  # per row
+        self.block_warps = max(warps // self.blocks, BLOCK_WARPS)
+        self.cluster_warps = self.blocks * self.block_warps
+        self.block_queries = MAX_QUERIES_PER_KV_HEAD // self.blocks  # that a block merges
         self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
 
     def arguments(self) -> tuple[Any, ...]:
@@ -63,12 +68,16 @@ class Kernel:
         overlap: Int32,
         stream: Any,
     ) -> None:
+        clusters = cute.ceil_div(gQkv.shape[0], self.cluster_warps // self.warps)
         self.decode_attention(gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gOut).launch(
-            grid=[cute.ceil_div(gQkv.shape[0], self.block_warps // self.warps), self.kv_heads, 1],
+            grid=[clusters * self.blocks, self.kv_heads, 1],
+            cluster=[self.blocks, 1, 1] if self.blocks > 1 else None,
             block=[32 * self.block_warps, 1, 1],
-            min_blocks_per_mp=RESIDENT_WARPS_PER_SM // self.block_warps,
+            min_blocks_per_mp=max(
+                1, RESIDENT_WARPS[self.warps] * 64 // self.size // self.block_warps
+            ),
             use_pdl=overlap * self.hopper,
-            preferred_smem_carveout=ptx.CARVEOUT if self.warps >= 8 else 25,
+            preferred_smem_carveout=ptx.CARVEOUT if self.blocks > 1 else LEAN_CARVEOUT,
             stream=stream,
         )
 
@@ -86,9 +95,10 @@ class Kernel:
     ) -> None:
         ptx.release_next_launch(self.hopper)
         thread, (block, head, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
-        warp, g, t = thread // 32, thread % 32 // 4, thread % 4
+        rank, g, t = block % self.blocks, thread % 32 // 4, thread % 4
+        warp = rank * self.block_warps + cute.arch.make_warp_uniform(thread // 32)
         turn = warp % self.warps
-        wanted = block * (self.block_warps // self.warps) + warp // self.warps
+        wanted = block // self.blocks * (self.cluster_warps // self.warps) + warp // self.warps
         row = cutlass.min(wanted, gQkv.shape[0] - 1)  # spare warps repeat a row and store nothing
         real = wanted == row
 
@@ -107,6 +117,10 @@ class Kernel:
         valid = Int32(0)
         if turn < tiles:
             valid = self.load_tile(prompt, own, turn, rK, rV, g, t)
+        shape = (self.cluster_warps, self.block_queries, self.size + 4)
+        smem = SmemAllocator()
+        sO = smem.allocate_tensor(Float32, cute.make_ordered_layout(shape, (2, 1, 0)), 16)
+        partials_in = self.open_inbox(smem, thread)
 
         ptx.await_previous_launch(self.hopper)
         q, k, v = self.load_new_token(gQkv, gRope, row, head, g, t)
@@ -117,17 +131,16 @@ class Kernel:
             if tile + self.warps < tiles:
                 valid = self.load_tile(prompt, own, tile + self.warps, rK, rV, g, t)
 
-        smem = SmemAllocator()
-        shape = (
-            self.block_warps,
-            MAX_QUERIES_PER_KV_HEAD,
-            self.size + 4,
-        )  # padded against conflicts
-        sO = smem.allocate_tensor(Float32, cute.make_ordered_layout(shape, (2, 1, 0)), 16)
-        self.share_partial(sO, warp, rO, rSoftmax, g, t)
-        cute.arch.sync_threads()
+        self.share_partial(sO, partials_in, warp, rO, rSoftmax, g, t)
         out = ptx.address(gOut, row, head * self.queries * self.size)
-        self.merge_partials(sO, warp - turn, thread % (32 * self.warps), out, real)
+        self.merge_partials(sO, warp - turn, rank, thread, out, real)
+
+    def open_inbox(self, smem: SmemAllocator, thread: Int32) -> Int32 | None:
+        if self.blocks == 1:
+            return None
+        partials_in = inbox.create(smem, thread)
+        cute.arch.cluster_arrive_relaxed()
+        return partials_in
 
     def load_tile(
         self,
@@ -141,6 +154,11 @@ class Kernel:
     ) -> Int32:
         """Returns how many keys are left from this tile on. Past them, the last one is reread."""
         prompt_tiles = cute.ceil_div(prompt[2], self.tile)
+        if self.warps < FEW_ROWS_WARPS:
+            # Odd warps go backwards, so DRAM stays busy while the others read the prompt from L2.
+            turn, tiles = tile % self.warps, prompt_tiles + cute.ceil_div(own[2], self.tile)
+            final = (tiles - 1 - turn) // self.warps * self.warps + turn
+            tile = ptx.select(turn % 2 == 1, final - tile + turn, tile)
         shared = tile < prompt_tiles
         keys, values, count = (ptx.select(shared, a, b) for a, b in zip(prompt, own, strict=True))
         begin = ptx.select(shared, tile, tile - prompt_tiles) * self.tile
@@ -231,42 +249,60 @@ class Kernel:
                 total = ptx.mma(early + late, p[key // 2 :][:2], total)
             _fill(rO, i, total)
 
-    @cute.jit
     def share_partial(
-        self,
-        sO: cute.Tensor,
-        warp: Int32,
-        rO: cute.Tensor,
-        rSoftmax: cute.Tensor,
-        g: Int32,
-        t: Int32,
+        self, sO: Any, partials_in: Any, warp: Int32, rO: Any, rSoftmax: Any, g: Int32, t: Int32
     ) -> None:
-        """A query's maximum and sum go into the padding behind its D outputs."""
-        for i in cutlass.range_constexpr(self.size // 16):
-            for j in cutlass.range_constexpr(4):
-                sO[warp, 2 * t + j % 2, i // 4 * 64 + 8 * g + i % 4 * 2 + j // 2] = rO[i, j]
-        total = ptx.across_lanes(add, rSoftmax[1], 4)
-        if t == 0:
-            sO[warp, g, self.size] = rSoftmax[0]
-            sO[warp, g, self.size + 1] = total
+        """Sends each query's D outputs, then its maximum and sum, to the block that merges it."""
+        clustered = self.blocks > 1
+
+        def send(query: Int32, column: Any, values: list[Float32]) -> None:
+            place = Int32(ptx.address(sO, warp, query // self.blocks, column))
+            if clustered:
+                inbox.send(partials_in, query % self.blocks, place, values)
+            else:
+                ptx.store_shared(place, values)
+
+        if clustered:
+            cute.arch.cluster_wait()  # for every block's inbox to be open
+            inbox.expect(partials_in, 4 * cute.size(sO.shape), cute.arch.thread_idx()[0])
+        for j in range(2):
+            for i in range(0, self.size // 16, 2):
+                values = [rO[i, j], rO[i, j + 2], rO[i + 1, j], rO[i + 1, j + 2]]
+                send(2 * t + j, i // 4 * 64 + 8 * g + i % 4 * 2, values)
+        softmax = ptx.select(t == 0, rSoftmax[0], ptx.across_lanes(add, rSoftmax[1], 4))
+        send(g, self.size + t, [softmax])
+        if clustered:
+            inbox.wait(partials_in)
+        else:
+            cute.arch.sync_threads()
 
     def merge_partials(
-        self, sO: cute.Tensor, first: Int32, thread: Int32, out: Int64, real: Any
+        self, sO: cute.Tensor, first: Int32, rank: Int32, thread: Int32, out: Int64, real: Any
     ) -> None:
-        words = self.queries * self.size // 2
-        for begin in range(0, words, 32 * self.warps):
-            word = cutlass.min(begin + thread, words - 1)
-            query, column = 2 * word // self.size, 2 * word % self.size
-            parts = [sO[first + i, query, None] for i in range(self.warps)]
-            peak = reduce(ptx.maximum, [part[self.size] for part in parts])
-            weights = [ptx.exp2(part[self.size] - peak) for part in parts]
-            low, high, total = (
-                reduce(add, [weight * part[i] for weight, part in zip(weights, parts, strict=True)])
-                for i in (column, column + 1, self.size + 1)
+        """A thread makes four neighbouring outputs at a time."""
+        threads, pieces = 32 * self.warps // self.blocks, self.block_queries * self.size // 4
+        for begin in range(0, pieces, threads):
+            piece = begin + thread % threads
+            local, column = 4 * piece // self.size % self.block_queries, 4 * piece % self.size
+            softmaxes, parts = (
+                [
+                    ptx.load_shared(Int32(ptx.address(sO, first + i, local, at)), Float32)
+                    for i in range(self.warps)
+                ]
+                for at in (self.size, column)
             )
-            scale = ptx.reciprocal(total)
-            inside = real & (begin + thread < words)
-            ptx.store(out + Int64(4 * word), ptx.pack([low * scale, high * scale]), inside)
+            peaks, sums, *_ = zip(*softmaxes, strict=True)
+            peak = reduce(ptx.maximum, peaks)
+            weights = [ptx.exp2(own - peak) for own in peaks]
+            total, *values = (
+                reduce(add, map(mul, weights, terms)) for terms in (sums, *zip(*parts, strict=True))
+            )
+            query, scale = local * self.blocks + rank, ptx.reciprocal(total)
+            ptx.store(
+                out + Int64(2 * (query * self.size + column)),
+                ptx.pack([value * scale for value in values]),
+                real & (piece < pieces) & (query < self.queries),
+            )
 
 
 def _rotate(words: ptx.Words, rope: list[Float32]) -> list[Uint32]:

@@ -37,7 +37,7 @@ def _compile(variant: Variant, architecture: str, code: Path) -> None:
     kernel = source.Kernel(hopper, **dict(variant.parameters))
     # Torch's current stream: a launch on any other is silently left out of a CUDA graph.
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch {architecture}"
+    options = f"--enable-tvm-ffi --gpu-arch {architecture} --divmod-semantics=legacy"
     compiled = cute.compile(kernel, *kernel.arguments(), stream, options=options)
     compiled.export_to_c(str(code), function_name=ENTRY_POINT)
 

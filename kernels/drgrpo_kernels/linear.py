@@ -22,6 +22,8 @@ CHUNK = 32  # columns that a warp loads at once
 ARCHITECTURE = "sm_90a"
 MULTIPROCESSORS = 132
 BLOCK_WEIGHT_BYTES = 160 << 10
+LONG_INPUTS = 2048
+SPLITS = 4
 
 
 def reference(
@@ -55,12 +57,16 @@ def variant(
     """Gives each multiprocessor one block, where shared memory can hold its share of weights."""
     if not serves(inputs, outputs, gated) or (biased and gated):
         raise library.KernelError(f"The linear kernel cannot serve {inputs} × {outputs} weights")
-    chunks = inputs // CHUNK
-    warps = -(-chunks // max(4, -(-chunks // 8)))
     share = -(-outputs // TILE_FEATURES // MULTIPROCESSORS)
-    tiles = min(share, warps, BLOCK_WEIGHT_BYTES // _tile_bytes(inputs, gated))
+    # Every block reads all of x. Where that outweighs its weights, a cluster splits the width.
+    long = inputs >= LONG_INPUTS and inputs % (SPLITS * CHUNK) == 0
+    splits = SPLITS if long and share == 1 and not (normed or gated) else 1
+    chunks = inputs // CHUNK // splits
+    warps = -(-chunks // max(4, -(-chunks // 8)))
+    tiles = min(share * splits, warps, BLOCK_WEIGHT_BYTES * splits // _tile_bytes(inputs, gated))
+    work = {"tiles": tiles, "warps": warps, "splits": splits}
     steps = {"normed": normed, "biased": biased, "gated": gated, "residual": residual}
-    return Variant.of("linear", inputs=inputs, outputs=outputs, tiles=tiles, warps=warps, **steps)
+    return Variant.of("linear", inputs=inputs, outputs=outputs, **work, **steps)
 
 
 def _tile_bytes(inputs: int, gated: bool) -> int:

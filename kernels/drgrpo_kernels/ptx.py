@@ -31,7 +31,7 @@ def address(tensor: cute.Tensor, *coordinate: Any) -> Int64:
     return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
 
 
-def _asm(text: str, outputs: list[type], inputs: Sequence[Any], ordered: bool = False) -> list[Any]:
+def asm(text: str, outputs: list[type], inputs: Sequence[Any], ordered: bool = False) -> list[Any]:
     """`ordered` keeps the instruction in its place among barriers and other memory accesses."""
     constraints = ["=&" + _REGISTERS[kind] for kind in outputs]
     constraints += [_REGISTERS[type(value)] for value in inputs] + ["~{memory}"] * ordered
@@ -52,56 +52,51 @@ def _asm(text: str, outputs: list[type], inputs: Sequence[Any], ordered: bool = 
     ]
 
 
-def _vector(first: int, count: int) -> tuple[str, str]:
+def vector(first: int, count: int) -> tuple[str, str]:
     registers = ", ".join(f"${first + i}" for i in range(count))
     return (f".v{count}.b32", f"{{{registers}}}") if count > 1 else (".b32", registers)
 
 
 def load(source: Int64, count: int = 4, when: Any = True, kind: type = Uint32) -> list[Any]:
     """`count` registers from global memory, or zeros unless `when`."""
-    suffix, registers = _vector(0, count)
+    suffix, registers = vector(0, count)
     text = f"ld.global{suffix} {registers}, [${count}];"
     if when is True:
-        return _asm(text, [kind] * count, [source], ordered=True)
+        return asm(text, [kind] * count, [source], ordered=True)
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
     text = f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros}@p {text} }}"
-    return _asm(text, [kind] * count, [source, Int32(when)], ordered=True)
+    return asm(text, [kind] * count, [source, Int32(when)], ordered=True)
 
 
 def store(target: Int64, words: Words, when: Any) -> None:
-    suffix, registers = _vector(2, len(words))
+    suffix, registers = vector(2, len(words))
     text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global{suffix} [$0], {registers}; }}"
-    _asm(text, [], [target, Int32(when), *words], ordered=True)
+    asm(text, [], [target, Int32(when), *words], ordered=True)
 
 
 def load_shared(source: Int32, kind: type = Uint32) -> list[Any]:
-    return _asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", [kind] * 4, [source], ordered=True)
+    return asm("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", [kind] * 4, [source], ordered=True)
 
 
 def store_shared(target: Int32, values: Sequence[Any]) -> None:
-    _asm("st.shared.v4.b32 [$0], {$1, $2, $3, $4};", [], [target, *values], ordered=True)
-
-
-def copy_async(target: Int32, source: Int64, when: Any) -> None:
-    """16 bytes from global to shared memory, or zeros unless `when`."""
-    text = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
-    _asm(text, [], [target, source, Int32(when) * 16], ordered=True)
+    suffix, registers = vector(1, len(values))
+    asm(f"st.shared{suffix} [$0], {registers};", [], [target, *values], ordered=True)
 
 
 def trap(when: Any) -> None:
-    _asm("{ .reg .pred p; setp.ne.b32 p, $0, 0; @p trap; }", [], [Int32(when)], ordered=True)
+    asm("{ .reg .pred p; setp.ne.b32 p, $0, 0; @p trap; }", [], [Int32(when)], ordered=True)
 
 
 def release_next_launch(hopper: bool) -> None:
     """Lets the next launch start early. It still waits for ours before it reads what we write."""
     if hopper:
-        _asm("griddepcontrol.launch_dependents;", [], [], ordered=True)
+        asm("griddepcontrol.launch_dependents;", [], [], ordered=True)
 
 
 def await_previous_launch(hopper: bool) -> None:
     """Must come before any write, and before any read of what an earlier launch writes."""
     if hopper:
-        _asm("griddepcontrol.wait;", [], [], ordered=True)
+        asm("griddepcontrol.wait;", [], [], ordered=True)
 
 
 def mma(a: Words, b: Words, c: Sequence[Float32]) -> list[Float32]:
@@ -115,26 +110,26 @@ def mma(a: Words, b: Words, c: Sequence[Float32]) -> list[Float32]:
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    return _asm(text, [Float32] * 4, [*a, *b, *c], ordered=True)
+    return asm(text, [Float32] * 4, [*a, *b, *c], ordered=True)
 
 
 def unpack(words: Words) -> list[Float32]:
     halves = ("shl.b32 $0, $1, 16;", "and.b32 $0, $1, 0xffff0000;")
-    return [_asm(half, [Float32], [word])[0] for word in words for half in halves]
+    return [asm(half, [Float32], [word])[0] for word in words for half in halves]
 
 
 def pack(values: Sequence[Float32]) -> list[Uint32]:
     pairs = zip(values[::2], values[1::2], strict=True)
-    return [_asm("cvt.rn.bf16x2.f32 $0, $2, $1;", [Uint32], pair)[0] for pair in pairs]
+    return [asm("cvt.rn.bf16x2.f32 $0, $2, $1;", [Uint32], pair)[0] for pair in pairs]
 
 
 def multiply_pairs(a: Uint32, b: Uint32) -> Uint32:
-    return _asm("fma.rn.bf16x2 $0, $1, $2, $3;", [Uint32], [a, b, Uint32(0)])[0]
+    return asm("fma.rn.bf16x2 $0, $1, $2, $3;", [Uint32], [a, b, Uint32(0)])[0]
 
 
 def transpose_pairs(a: Uint32, b: Uint32) -> list[Uint32]:
     """(a0, a1), (b0, b1) → (a0, b0), (a1, b1)."""
-    return [_asm(f"prmt.b32 $0, $1, $2, {way};", [Uint32], [a, b])[0] for way in (0x5410, 0x7632)]
+    return [asm(f"prmt.b32 $0, $1, $2, {way};", [Uint32], [a, b])[0] for way in (0x5410, 0x7632)]
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -143,15 +138,15 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def exp2(x: Float32) -> Float32:
-    return _asm("ex2.approx.ftz.f32 $0, $1;", [Float32], [x])[0]
+    return asm("ex2.approx.ftz.f32 $0, $1;", [Float32], [x])[0]
 
 
 def reciprocal(x: Float32) -> Float32:
-    return _asm("rcp.approx.ftz.f32 $0, $1;", [Float32], [x])[0]
+    return asm("rcp.approx.ftz.f32 $0, $1;", [Float32], [x])[0]
 
 
 def maximum(a: Float32, b: Float32) -> Float32:
-    return _asm("max.f32 $0, $1, $2;", [Float32], [a, b])[0]
+    return asm("max.f32 $0, $1, $2;", [Float32], [a, b])[0]
 
 
 def swiglu(gate: Float32, up: Float32) -> Float32:

@@ -16,7 +16,7 @@ from drgrpo.results import Outcome
 from drgrpo.rollout.backend import naming_the_fallback, needed_variants
 from drgrpo_kernels import library
 from drgrpo_kernels.library import Variant
-from drgrpo_kernels.verify import verify
+from drgrpo_kernels.verify import Check, verify
 
 ARCHITECTURE_WITHOUT_A_GPU = "sm_90a"
 TORCH_KERNELS = "kernels=torch asks for the PyTorch references"
@@ -57,14 +57,16 @@ def build_kernels(config: Config) -> Outcome:
 def verify_kernels(config: Config) -> Outcome:
     if reason := why_no_kernels_run(config):
         return Outcome(skipped=reason)
-    checks = []
+    checks: list[Check] = []
     with naming_the_fallback():
         architecture = library.card().architecture
         variants = _variants(_shapes(config), architecture)
         with progress("Verifying kernels", len(variants)) as advance:
             for variant in variants:
                 _require_same_library(config, variant, architecture)
-                checks += verify(variant)
+                # Compiling checks how an op is declared, which all its variants share.
+                seen = any(check.kernel == variant.kernel for check in checks)
+                checks += verify(variant, compiled=not seen)
                 library.stamp(variant).touch()
                 advance(1)
     return Outcome(details={"checks": list(map(asdict, checks))})

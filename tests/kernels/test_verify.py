@@ -24,7 +24,7 @@ def label(variant):
 @pytest.mark.parametrize("shape", [QWEN, SMALL], ids=["qwen", "head-128"])
 def test_every_kernel_matches_fp64_eagerly_and_from_a_graph(shape):
     for variant in needed_variants(shape, library.card().architecture):
-        assert all(c.error <= c.limit for c in verify(variant, ("eager", "graph")))
+        assert all(c.error <= c.limit for c in verify(variant))
 
 
 @pytest.mark.gpu

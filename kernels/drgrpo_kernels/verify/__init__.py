@@ -1,7 +1,7 @@
 """Checks kernels against their references in fp64: eager, replayed from a graph, and compiled."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from drgrpo_kernels import library
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify.cases import Case, Draw, cases
 
-MODES = ("eager", "graph", "compiled")
 TIMES_PYTORCH_ERROR = 2
 FP32_SLACK = 1e-5
 
@@ -28,10 +27,10 @@ class Check:
     limit: float
 
 
-def verify(variant: Variant, modes: Sequence[str] = MODES) -> list[Check]:
+def verify(variant: Variant, compiled: bool = False) -> list[Check]:
     every = cases(variant, library.card().multiprocessors)
-    # Compiling checks how the op is declared, which is the same for all of its cases.
-    runs = [(case, m) for m in modes for case in (every[:1] if m == "compiled" else every)]
+    runs = [(case, mode) for mode in ("eager", "graph") for case in every]
+    runs += [(every[0], "compiled")] * compiled
     return [check(variant.kernel, case, mode, "cuda") for case, mode in runs]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drgrpo_kernels import attention, linear, pointwise, sampling
+from drgrpo_kernels import attention, gate_up, linear, pointwise, sampling
 from drgrpo_kernels.library import Variant
 
 TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -45,6 +45,7 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     if variant.kernel == "attention":
         return _attention_cases(multiprocessors, **parameters)
     makers: dict[str, Callable[..., list[Case]]] = {
+        "gate_up": _gate_up_cases,
         "linear": _linear_cases,
         "rms_norm": _rms_norm_cases,
         "sampling": _sampling_cases,
@@ -57,7 +58,7 @@ def _attention_cases(
     multiprocessors: int, query_heads: int, kv_heads: int, head_size: int, warps: int
 ) -> list[Case]:
     # Few enough rows to select this variant, and an odd count, which leaves a block part empty.
-    count = (multiprocessors * attention.RESIDENT_WARPS_PER_SM // (warps * kv_heads) - 1) | 1
+    count = max(attention.most_rows(warps, kv_heads, multiprocessors) - 1, 0) | 1
     capacity = 40 * warps + 70  # gives each warp more than one tile
 
     def arguments(draw: Draw, key_offset: float) -> tuple[Any, ...]:
@@ -111,6 +112,14 @@ def _linear_cases(
         Case(f"{name}, {count} rows", op, linear.reference, partial(arguments, count=count))
         for count in (linear.MAX_ROWS, 9, 1)
     ]
+
+
+def _gate_up_cases(inputs: int, outputs: int, **_: int) -> list[Case]:
+    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
+        return draw.normal(count, inputs), draw.normal(2 * outputs, inputs, scale=inputs**-0.5)
+
+    op, reference = gate_up.gate_up, gate_up.reference
+    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (512, 257, 1000)]
 
 
 def _rms_norm_cases(width: int) -> list[Case]:

@@ -7,9 +7,13 @@ from torch import Tensor
 from drgrpo.model.packing import Packed
 
 
+def uses_flash(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.bfloat16
+
+
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> Tensor:
     """q[T, Hq, D] over k and v[len(key_index), Hkv, D]. A segment's queries are its last keys."""
-    if q.is_cuda and q.dtype == torch.bfloat16:
+    if uses_flash(q):
         # FlashAttention aligns its causal mask to the last key, which is what we need.
         return torch.ops.aten._flash_attention_forward(
             q,

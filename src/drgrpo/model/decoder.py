@@ -7,12 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from drgrpo.errors import UserError
 from drgrpo.model.attention import packed_attention
 from drgrpo.model.packing import Packed
 from drgrpo.model.shape import Shape
 from drgrpo_kernels.attention import rotate
+from drgrpo_kernels.pointwise import swiglu_reference
 
 # Each of our weights, and the transformers parameters stacked in it.
 LAYER_PARTS = {
@@ -61,8 +63,11 @@ class Layer(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + F.linear(attended.flatten(1), self.out)
-        gate, up = F.linear(self._norm(x, self.mlp_norm), self.gate_up).chunk(2, -1)
-        return x + F.linear(F.silu(gate) * up, self.down)
+        gate_up = F.linear(self._norm(x, self.mlp_norm), self.gate_up)
+        if torch.compiler.is_compiling():
+            # Recomputing the SwiGLU, fused into its own gradient, saves a quarter of the memory.
+            return x + checkpoint(_project_down, gate_up, self.down, use_reentrant=False)
+        return x + _project_down(gate_up, self.down)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.shape.norm_eps)
@@ -160,6 +165,10 @@ class Decoder(nn.Module):
         owner.register_parameter(name, weight)
         for index, part in enumerate(parts):
             self._places[part] = weight, slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+
+
+def _project_down(gate_up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(swiglu_reference(gate_up), down)
 
 
 def _check_covered(source: dict[str, Tensor], views: dict[str, Tensor]) -> None:

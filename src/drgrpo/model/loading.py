@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -76,6 +77,7 @@ def used_vocab_size(model: Any) -> int:
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()  # its bars would break up a stage's own
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:

@@ -8,7 +8,7 @@ import torch
 
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
-from drgrpo_kernels import attention, library, linear, pointwise, sampling
+from drgrpo_kernels import attention, gate_up, library, linear, pointwise, sampling
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import verify
 
@@ -28,6 +28,11 @@ def streams_weights(shape: Shape, architecture: str | None = None) -> bool:
     return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
 
 
+def fuses_gate_up(shape: Shape, architecture: str | None = None) -> bool:
+    served = gate_up.serves(shape.width, shape.mlp_width)
+    return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
+
+
 def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
     variants = [
         *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size),
@@ -42,6 +47,8 @@ def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
             linear.variant(shape.width, shape.mlp_width, normed=True, gated=True),
             linear.variant(shape.mlp_width, shape.width, residual=True),
         ]
+    if fuses_gate_up(shape, architecture):
+        variants.append(gate_up.variant(shape.width, shape.mlp_width))
     return list(dict.fromkeys(variants))
 
 
@@ -65,5 +72,5 @@ def require_kernels(
             raise UserError(f"The model is on {device}: call torch.cuda.set_device for it first.")
         for variant in needed_variants(shape, card.architecture):
             if not library.stamp(variant).exists():
-                verify(variant, modes=("eager", "graph"))
+                verify(variant)
                 library.stamp(variant).touch()

@@ -10,6 +10,7 @@ from drgrpo.model.shape import Shape
 
 MAX_SLOTS = 1024  # more rows at once are no faster per row
 DEFAULT_MEMORY_SHARE = 0.25
+PROMPT_SLACK = 256  # prefill rounds its token count up to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,13 @@ class Cache:
     ) -> None:
         self.capacity = capacity
         slots, columns = capacity.slots, capacity.new_tokens
-        shared = (2, shape.layers, shape.kv_heads, capacity.prompt_tokens, shape.head_size)
+        shared = (
+            2,
+            shape.layers,
+            shape.kv_heads,
+            capacity.prompt_tokens + PROMPT_SLACK,
+            shape.head_size,
+        )
         own = (2, shape.layers, slots, shape.kv_heads, columns, shape.head_size)
         self.prompt_keys, self.prompt_values = torch.empty(shared, dtype=dtype, device=device)
         self.keys, self.values = torch.empty(own, dtype=dtype, device=device)
@@ -48,8 +55,8 @@ class Cache:
 def default_budget(device: torch.device) -> int:
     """In bytes. A share of all memory, not of free memory, so that a rerun batches alike."""
     if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        total *= torch.cuda.get_per_process_memory_fraction(device.index)
+        allowed = torch.cuda.get_per_process_memory_fraction(device.index)
+        total = allowed * torch.cuda.get_device_properties(device).total_memory
     else:
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(total * DEFAULT_MEMORY_SHARE)
@@ -66,10 +73,10 @@ def plan(prompt_lengths: list[int], group_size: int, new_tokens: int, budget: in
     wanted = min(len(prompt_lengths) * group_size, MAX_SLOTS)
     spare = max(budget - wanted * new_tokens, min(budget // 4, budget - new_tokens), longest)
     # Rounded up, so that the next batch of prompts seldom needs a new cache and new graphs.
-    prompt_tokens = min(_power_of_two(sum(prompt_lengths)), spare)
+    prompt_tokens = min(power_of_two(sum(prompt_lengths)), spare)
     slots = min(wanted, (budget - prompt_tokens) // new_tokens)
-    return Capacity(slots, new_tokens, prompt_tokens, _power_of_two(longest))
+    return Capacity(slots, new_tokens, prompt_tokens, power_of_two(longest))
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()

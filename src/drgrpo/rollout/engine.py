@@ -1,6 +1,6 @@
 """Generates groups of completions from a transformers model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,17 +10,14 @@ from torch import Tensor
 from drgrpo.errors import UserError
 from drgrpo.model import loading
 from drgrpo.model.decoder import Decoder
-from drgrpo.model.packing import pack
 from drgrpo.rollout.backend import compute_dtype, require_kernels
 from drgrpo.rollout.cache import Cache, Capacity, default_budget, plan
-from drgrpo.rollout.graphs import Graphs
+from drgrpo.rollout.prefill import runs_within
+from drgrpo.rollout.runner import Runner
 from drgrpo.rollout.sampling import Sampling
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.step import Step
 from drgrpo_kernels.sampling import row_streams
-
-STEPS_BETWEEN_LOOKS = 16
-PREFILL_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,7 @@ class Engine:
         self._eos_ids = tuple(loading.eos_ids(model) if eos_ids is None else eos_ids)
         budget = default_budget(self._device) if memory_gib is None else int(memory_gib * 2**30)
         self._budget = budget // (shape.cache_values_per_token * self.dtype.itemsize)
-        self._step: Step | None = None
-        self._graphs: Graphs | None = None
+        self._runner: Runner | None = None
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -87,9 +83,8 @@ class Engine:
         `first_row` plus its row, and on nothing else in the batch."""
         settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
         self._check(prompts, group_size, max_new_tokens, seed)
-        step = self._reserve(
-            plan(list(map(len, prompts)), group_size, max_new_tokens, self._budget)
-        )
+        sizes = list(map(len, prompts))
+        runner = self._reserve(plan(sizes, group_size, max_new_tokens, self._budget))
         self._decoder.load(self._model)
 
         count = len(prompts) * group_size
@@ -97,47 +92,27 @@ class Engine:
         tokens = torch.empty(count, max_new_tokens, dtype=torch.int64, device=self._device)
         logprobs = torch.empty_like(tokens, dtype=torch.float32)
         lengths = tokens.new_empty(count)
-        for wave in _runs_within(prompts, step.cache.capacity.prompt_tokens):
+        for wave in runs_within(prompts, runner.cache.capacity.prompt_tokens):
             rows = slice(wave.start * group_size, wave.stop * group_size)
             results = tokens[rows], logprobs[rows], lengths[rows]
-            scheduler = Scheduler(step.cache, prompts[wave], streams[rows], *results)
-            self._prefill(step.cache, [prompt[:-1] for prompt in prompts[wave] if prompt[:-1]])
-            while scheduler.live:
-                finished = scheduler.took(self._decode(step, scheduler, settings))
-                if on_progress and finished:
-                    on_progress(finished)
+            scheduler = Scheduler(runner.cache, prompts[wave], streams[rows], *results)
+            runner.prefill([prompt[:-1] for prompt in prompts[wave]])
+            runner.decode(scheduler, settings, on_progress)
         return self._tidy(tokens, logprobs, lengths, ignore_eos)
 
-    def _decode(self, step: Step, scheduler: Scheduler, settings: Sampling) -> int:
-        if self._graphs is None:
-            step(scheduler.live, settings)
-            return 1
-        steps = min(STEPS_BETWEEN_LOOKS, settings.max_new_tokens - scheduler.fewest_tokens)
-        self._graphs.run(scheduler.live, settings, steps)
-        return steps
-
-    def _prefill(self, cache: Cache, prompts: list[list[int]]) -> None:
-        start = 0
-        for run in _runs_within(prompts, PREFILL_TOKENS):
-            packed = pack(prompts[run], [[]] * len(prompts[run]), self._device)
-            place = slice(start, start := start + len(packed.tokens))
-            for layer, (keys, values) in enumerate(self._decoder.keys_and_values(packed)):
-                cache.prompt_keys[layer, :, place] = keys.transpose(0, 1)
-                cache.prompt_values[layer, :, place] = values.transpose(0, 1)
-
-    def _reserve(self, needed: Capacity) -> Step:
+    def _reserve(self, needed: Capacity) -> Runner:
         """Keeps the cache, and the graphs captured on it, unless the request outgrows it."""
-        if self._step is not None:
-            both = needed.union(self._step.cache.capacity)
-            if both == self._step.cache.capacity:
-                return self._step
+        if self._runner is not None:
+            both = needed.union(self._runner.cache.capacity)
+            if both == self._runner.cache.capacity:
+                return self._runner
             needed = both if both.tokens <= self._budget else needed
-        self._step = self._graphs = None  # frees the old cache first
+        self._runner = None  # frees the old cache first
         cache = Cache(self._decoder.shape, needed, self.dtype, self._device)
-        self._step = Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
-        if self._device.type == "cuda":
-            self._graphs = Graphs(self._step)
-        return self._step
+        self._runner = Runner(
+            Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
+        )
+        return self._runner
 
     def _check(self, prompts: list[list[int]], group_size: int, new_tokens: int, seed: int) -> None:
         if not prompts or group_size < 1:
@@ -163,15 +138,3 @@ class Engine:
         if not logprobs.isfinite().all():
             raise UserError("The model's logits are not finite: check its weights for NaN.")
         return Rollout(tokens.where(inside, final), logprobs, lengths, (final == stop_ids).any(1))
-
-
-def _runs_within(prompts: list[list[int]], tokens: int) -> Iterator[slice]:
-    """Cuts the prompts into runs of at most `tokens` tokens, or of one longer prompt."""
-    start = total = 0
-    for index, prompt in enumerate(prompts):
-        if total and total + len(prompt) > tokens:
-            yield slice(start, index)
-            start, total = index, 0
-        total += len(prompt)
-    if total:
-        yield slice(start, len(prompts))

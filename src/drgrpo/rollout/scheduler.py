@@ -50,9 +50,12 @@ class Scheduler:
     def live(self) -> int:
         return int((self._owners != FREE).sum())
 
-    def took(self, steps: int) -> int:
-        """Looks at the device after some steps. Returns how many rows have finished in them."""
-        self.fewest_tokens += steps
+    @property
+    def waiting(self) -> int:
+        return len(self._new_rows) - self._admitted
+
+    def regroup(self) -> int:
+        """Waits for the device, and returns how many rows have finished since the last call."""
         lanes = self._cache.lanes.cpu().numpy()
         done = (lanes[:, LIVE] == 0) & (self._owners != FREE)
         if done.any():
@@ -71,7 +74,7 @@ class Scheduler:
         lengths[owner] = length
 
     def _refill(self, rows: np.ndarray, lanes: np.ndarray) -> None:
-        free = np.flatnonzero(self._owners == FREE)[: len(self._new_rows) - self._admitted]
+        free = np.flatnonzero(self._owners == FREE)[: self.waiting]
         new = self._admitted + np.arange(len(free))
         self._admitted += len(free)
         self._new_rows[new, SLOT] = rows[free, SLOT]

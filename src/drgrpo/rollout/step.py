@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo.model.decoder import Decoder, Layer
-from drgrpo.rollout.backend import streams_weights
+from drgrpo.rollout.backend import fuses_gate_up, streams_weights
 from drgrpo.rollout.cache import Cache
 from drgrpo.rollout.sampling import Sampling
-from drgrpo_kernels import attention, linear, pointwise, sampling
+from drgrpo_kernels import attention, gate_up, linear, pointwise, sampling
 from drgrpo_kernels.attention import LAST, PROMPT_LENGTH
 from drgrpo_kernels.sampling import TOKEN
 
@@ -32,6 +32,7 @@ class Step:
         self.no_cutoffs = torch.full((capacity.slots,), -torch.inf, device=device)
 
         self.streams_weights = cute and streams_weights(decoder.shape)
+        self.fuses_gate_up = cute and fuses_gate_up(decoder.shape)
         self.norm = pointwise.rms_norm if cute else pointwise.rms_norm_reference
         self.swiglu = pointwise.swiglu if cute else pointwise.swiglu_reference
         self.sample = sampling.sample if cute else sampling.reference
@@ -45,8 +46,8 @@ class Step:
     def __call__(self, count: int, settings: Sampling) -> None:
         cache, decoder = self.cache, self.decoder
         rows, lanes = cache.rows[:count], cache.lanes[:count]
-        rope = self.rope.index_select(0, rows[:, PROMPT_LENGTH] + rows[:, LAST])
-        x = decoder.embedding.index_select(0, lanes[:, TOKEN])
+        rope = self.rope[rows[:, PROMPT_LENGTH] + rows[:, LAST].long()]
+        x = decoder.embedding[lanes[:, TOKEN]]
 
         few = self.streams_weights and count <= linear.MAX_ROWS
         run_layer = self._streamed_layer if few else self._cublas_layer
@@ -80,5 +81,9 @@ class Step:
     def _cublas_layer(self, x: Tensor, layer: Layer, context: tuple[Tensor, ...]) -> Tensor:
         qkv = F.linear(self.norm(x, layer.attention_norm, self.eps), layer.qkv, layer.qkv_bias)
         x.addmm_(self.attention(layer.normalise_heads(qkv), *context), layer.out.T)
-        hidden = self.swiglu(F.linear(self.norm(x, layer.mlp_norm, self.eps), layer.gate_up))
+        normed = self.norm(x, layer.mlp_norm, self.eps)
+        if self.fuses_gate_up and len(x) >= gate_up.MIN_ROWS:
+            hidden = gate_up.gate_up(normed, layer.gate_up, overlap=True)
+        else:
+            hidden = self.swiglu(F.linear(normed, layer.gate_up))
         return x.addmm_(hidden, layer.down.T)
