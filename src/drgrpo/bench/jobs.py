@@ -27,6 +27,7 @@ class Task(BaseModel):
     model: str | None = None  # a folder; with none, random weights in Qwen2.5-0.5B's shape
     top_p: float = 1.0
     update: UpdateConfig = UpdateConfig()
+    memory_cap_gib: float | None = None
 
     @property
     def rows(self) -> int:

@@ -24,6 +24,7 @@ from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.prompts import encode_prompts
 
 RAGGED_CAP = 512
+MEMORY_CAP_GIB = 20  # what a 24 GB card leaves to PyTorch, with room to spare
 log = logging.getLogger(__name__)
 
 
@@ -50,7 +51,7 @@ def make_jobs(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Job]:
 def make_task(config: Config, name: str) -> Task:
     if name == "ragged":
         return _ragged(config)
-    workload = WORKLOADS["small" if name == "article" else name]
+    workload = WORKLOADS[{"article": "small", "capped": "wide"}.get(name, name)]
     task = Task(
         name=name,
         prompts=random_prompts(workload, qwen_shaped_config().vocab_size),
@@ -60,6 +61,9 @@ def make_task(config: Config, name: str) -> Task:
     if name == "article":
         article = load_config({"preset": "article"})
         task.top_p, task.update = article.rollout.top_p, article.update
+    if name == "capped":
+        task.new_tokens = load_config({"preset": "gpu"}).rollout.max_new_tokens
+        task.memory_cap_gib = MEMORY_CAP_GIB
     return task
 
 

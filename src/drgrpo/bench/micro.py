@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from drgrpo.bench.floors import Ceilings, attention_bytes, measure_ceilings
+from drgrpo.bench.scaling import measure_scaling
 from drgrpo.bench.step_profile import profile_step
 from drgrpo.bench.timer import graph_microseconds
 from drgrpo.bench.workloads import WORKLOADS, Workload, qwen_shaped_config, qwen_shaped_model
@@ -27,13 +28,15 @@ def microbench(config: Config) -> Outcome:
     if reason := why_no_kernels_run(config):
         return Outcome(skipped=reason)
     shape = Shape.of(qwen_shaped_config())
-    engine = Engine(qwen_shaped_model(torch.bfloat16, "cuda"))
+    model = qwen_shaped_model(torch.bfloat16, "cuda")
     ceilings = measure_ceilings()
     figures, profile = [], []
     for workload in (WORKLOADS[name] for name in config.bench.workloads if name in WORKLOADS):
         figures += time_attention(shape, workload, ceilings)
-        profile += profile_step(engine, shape, workload, ceilings)
-    return Outcome(figures=figures, details={"ceilings": asdict(ceilings), "step_profile": profile})
+        profile += profile_step(Engine(model), shape, workload, ceilings)
+    scaling = measure_scaling(model, WORKLOADS["wide"]) if config.bench.ladder == "full" else []
+    details = {"ceilings": asdict(ceilings), "step_profile": profile, "scaling": scaling}
+    return Outcome(figures=figures, details=details)
 
 
 def time_attention(shape: Shape, workload: Workload, ceilings: Ceilings) -> list[Figure]:

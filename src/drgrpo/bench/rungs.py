@@ -6,6 +6,7 @@ from drgrpo.config.bench import BenchConfig
 
 FIXED = ("small", "wide")
 EVERY = (*FIXED, "ragged")
+STEPS = (*FIXED, "capped")
 BASELINE, FUSED, PEERS = "time_baseline", "time_fused", "compare_peers"
 
 
@@ -28,7 +29,7 @@ RUNGS = {
     "stock_graph": Rung(BASELINE, "rollouts:stock_graph", EVERY, EVERY, (4, 10)),
     "drgrpo": Rung(FUSED, "rollouts:engine", EVERY, EVERY, (4, 10)),
     "plain_step": Rung(BASELINE, "plain_step:plain_step", ("article",), gib=(22, 22)),
-    "drgrpo_step": Rung(FUSED, "steps:drgrpo_step", (*FIXED, "article"), FIXED, (18, 20)),
+    "drgrpo_step": Rung(FUSED, "steps:drgrpo_step", (*STEPS, "article"), STEPS, (18, 30)),
     "vllm": Rung(PEERS, "peers:vllm", EVERY, EVERY, (12, 20)),
     "generate_batch": Rung(PEERS, "peers:generate_batch", FIXED, FIXED, (8, 16)),
     "trl": Rung(PEERS, "trl_step:trl_step", FIXED, FIXED, (24, 48)),

@@ -21,6 +21,9 @@ Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 
 def drgrpo_step(job: Job) -> Measure:
     task = job.task
+    if task.memory_cap_gib and torch.cuda.is_available():
+        share = task.memory_cap_gib * 2**30 / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
     model = task.load(torch.float32)
     tokenizer = made_up_tokenizer(model.config.vocab_size)
     engine = Engine(model)

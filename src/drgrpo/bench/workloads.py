@@ -1,4 +1,4 @@
-"""The fixed workloads. At fixed lengths speed does not depend on the weights, so they are random."""
+"""The fixed workloads. At fixed lengths weights do not affect speed, so they are random."""
 
 from dataclasses import dataclass
 from typing import Any

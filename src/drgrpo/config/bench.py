@@ -10,7 +10,7 @@ Peer = Literal["vllm", "trl", "generate_batch"]
 
 
 class BenchConfig(Section):
-    workloads: tuple[Literal["small", "wide", "ragged"], ...] = ("small", "wide")
+    workloads: tuple[Literal["small", "wide", "ragged", "capped"], ...] = ("small", "wide")
     ladder: Literal["short", "full"] = "short"
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
     vllm_python: str | None = None

@@ -34,6 +34,7 @@ WORKLOADS = {
     "small": "2 prompts × 8",
     "wide": "32 prompts × 16",
     "ragged": "real lengths",
+    "capped": "the gpu preset in 20 GiB",
     "article": "the article's settings",
 }
 PHASES = ("rollout", "reward", "scoring", "update")
