@@ -128,6 +128,35 @@ def test_a_fault_is_explained_and_loses_nothing(tiny_run, resumes_exactly, fault
     resumes_exactly(2, **{"update.micro_batch_tokens": 1000})
 
 
+@pytest.mark.gpu
+def test_a_gpu_that_really_runs_out_of_memory_loses_nothing(tiny_run):
+    def take_the_memory_away(trainer):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+        trainer.updater.micro_batch_tokens = 10**6
+        trainer.prompts = [prompt * 20 for prompt in trainer.prompts]  # more than is cached
+
+    message = "ran out of memory.*step-00000002$"
+    try:
+        with before_step(4, take_the_memory_away), pytest.raises(UserError, match=message):
+            tiny_run(device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    with before_step(None, None) as begun:
+        tiny_run(device="cuda")
+    assert begun == [3, 4, 5, 6, 7, 8]
+
+
+def test_a_linear_schedule_carries_on_where_it_stopped(tiny_run):
+    linear = {"update.schedule": "linear", "update.learning_rate": 8e-4}
+    with before_step(4, run_out_of_memory), pytest.raises(UserError):
+        tiny_run(**linear)
+    rates = []  # that of the step before
+    with before_step(5, lambda t: rates.append(t.updater.optimizer.param_groups[0]["lr"])):
+        tiny_run(**linear)
+    assert rates == [pytest.approx(5e-4)]
+
+
 def other_reward(completions, **_):
     return [len(text) for text in completions]
 

@@ -23,6 +23,7 @@ class RolloutConfig(Section):
 class UpdateConfig(Section):
     loss: Literal["dr_grpo", "grpo"] = "dr_grpo"
     learning_rate: PositiveFloat = 2e-6
+    schedule: Literal["constant", "linear"] = "constant"
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     epochs: PositiveInt = 1
     minibatches: PositiveInt = 1

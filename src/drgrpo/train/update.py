@@ -53,6 +53,11 @@ class Updater:
             config, self.policy.shape, sum(sizes), dtype.itemsize, gpu_bytes(model.device)
         )
 
+    def schedule(self, progress: float) -> None:
+        """Sets the learning rate for a step that begins at this share of the run."""
+        factor = 1 - progress if self.config.schedule == "linear" else 1
+        self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * factor
+
     def step(
         self, prompts: Sequence[list[int]], rollout: Rollout, rewards: Tensor
     ) -> dict[str, float]:
