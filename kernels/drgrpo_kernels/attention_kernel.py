@@ -39,6 +39,8 @@ class Kernel:
         self.block_warps = max(warps // self.blocks, BLOCK_WARPS)
         self.cluster_warps = self.blocks * self.block_warps
         self.block_queries = MAX_QUERIES_PER_KV_HEAD // self.blocks  # that a block merges
+        # Caps the registers. Heads of 128 need more, so half as many blocks fit.
+        self.resident_blocks = max(1, RESIDENT_WARPS[warps] * 64 // head_size // self.block_warps)
         self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
 
     def arguments(self) -> tuple[Any, ...]:
@@ -73,9 +75,7 @@ class Kernel:
             grid=[clusters * self.blocks, self.kv_heads, 1],
             cluster=[self.blocks, 1, 1] if self.blocks > 1 else None,
             block=[32 * self.block_warps, 1, 1],
-            min_blocks_per_mp=max(
-                1, RESIDENT_WARPS[self.warps] * 64 // self.size // self.block_warps
-            ),
+            min_blocks_per_mp=self.resident_blocks,
             use_pdl=overlap * self.hopper,
             preferred_smem_carveout=ptx.CARVEOUT if self.blocks > 1 else LEAN_CARVEOUT,
             stream=stream,
@@ -111,9 +111,7 @@ class Kernel:
         rK = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
         rV = cute.make_rmem_tensor((self.tile // 4, self.size // 16), Uint32)
         rO = cute.make_rmem_tensor((self.size // 16, 4), Float32)
-        rSoftmax = cute.make_rmem_tensor(
-            2, Float32
-        )  # query g's maximum; this lane's part of its sum
+        rSoftmax = cute.make_rmem_tensor(2, Float32)  # query g's maximum; our part of its sum
         valid = Int32(0)
         if turn < tiles:
             valid = self.load_tile(prompt, own, turn, rK, rV, g, t)
@@ -191,13 +189,8 @@ class Kernel:
         q = self.load_as_key(at(head * self.queries + g, 8 * t), when=g < self.queries)
         k = self.load_as_key(at(self.query_heads + head, 8 * t))
         v = self.load_as_value(at(self.query_heads + self.kv_heads + head, 8 * g))
-        rope = [
-            value
-            for i in range(self.size // 16)
-            for value in ptx.load(
-                ptx.address(gRope, row, i // 2 * 32 + 8 * t + i % 2 * 4), kind=Float32
-            )
-        ]
+        columns = [i // 2 * 32 + 8 * t + i % 2 * 4 for i in range(self.size // 16)]
+        rope = [x for c in columns for x in ptx.load(ptx.address(gRope, row, c), kind=Float32)]
         return _rotate(q, rope), _rotate(k, rope), v
 
     def write_cache(
