@@ -60,7 +60,7 @@ lock:
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("drgrpo needs Python 3.11 or newer: name one with PYTHON=")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv --clear .venv
-	.venv/bin/pip install --quiet "$(TORCH)" --editable .
+	.venv/bin/pip install "$(TORCH)" --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
