@@ -27,10 +27,12 @@ LOADING = ("drgrpo/model/loading.py", "drgrpo/model/shape.py")
 KERNELS = ("drgrpo_kernels", "drgrpo/kernel_stages.py", "drgrpo/rollout/backend.py")
 ENGINE = ("drgrpo_kernels", "drgrpo/model", "drgrpo/rollout")
 GRADING = ("drgrpo/answers.py", "drgrpo/grading.py")
-UPDATE = tuple(f"drgrpo/train/{name}.py" for name in ("batches", "head", "ranks", "update"))
+UPDATE = tuple(
+    f"drgrpo/train/{name}.py" for name in ("batches", "budget", "head", "ranks", "update")
+)
 
 WORKLOADS = "drgrpo/bench/workloads.py"
-MICRO = ("drgrpo/bench/micro.py", "drgrpo/bench/step_profile.py")
+MICRO = ("drgrpo/bench/micro.py", "drgrpo/bench/scaling.py", "drgrpo/bench/step_profile.py")
 LADDER = (
     *LOADING,
     "drgrpo/answers.py",
@@ -71,7 +73,7 @@ STAGES = {
         "Time the kernels alone, against SDPA and the hardware's limits.",
         "drgrpo.bench.micro:microbench",
         needs=("verify_kernels",),
-        settings=(*DEVICE, "bench.workloads"),
+        settings=(*DEVICE, "bench.workloads", "bench.ladder"),
         sources=(*MICRO, *ENGINE, WORKLOADS, "drgrpo/bench/floors.py", "drgrpo/bench/timer.py"),
     ),
     "time_baseline": Stage(
