@@ -1,7 +1,9 @@
 """The microbench stage: attention alone against SDPA, and a decode step kernel by kernel."""
 
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from multiprocessing import get_context
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,13 @@ AGREEMENT = 0.02  # relative; bf16 rounding alone gives about 0.003
 def microbench(config: Config) -> Outcome:
     if reason := why_no_kernels_run(config):
         return Outcome(skipped=reason)
+    # A process that has taken these measurements can abort in free() while Python shuts down
+    # (seen with torch 2.11), which would fail a stage whose results are complete.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_measure, config).result()
+
+
+def _measure(config: Config) -> Outcome:
     shape = Shape.of(qwen_shaped_config())
     model = qwen_shaped_model(torch.bfloat16, "cuda")
     ceilings = measure_ceilings()
