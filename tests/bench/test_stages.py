@@ -142,7 +142,7 @@ def test_absent_peers_are_recorded_with_their_remedy(fake_runner, monkeypatch):
     monkeypatch.setattr(stages, "find_spec", lambda package: None)
     outcome = stages.compare_peers(Config())
     assert {figure.system for figure in outcome.figures} == {"generate_batch"}
-    assert "drgrpo[trl]" in outcome.details["skipped_peers"]["trl"]
+    assert ".[trl]" in outcome.details["skipped_peers"]["trl"]
     assert "bench.vllm_python" in outcome.details["skipped_peers"]["vllm"]
 
 

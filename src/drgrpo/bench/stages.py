@@ -99,7 +99,7 @@ def _time(config: Config, stage: str) -> Outcome:
 
 def _absent(rung: str, config: Config) -> str | None:
     if rung == "trl" and not find_spec("trl"):
-        return "it is not installed, so run pip install 'drgrpo[trl]'"
+        return "it is not installed, so run pip install -e '.[trl]' in the checkout"
     if rung == "vllm" and not (config.bench.vllm_python or find_spec("vllm")):
         return "it is not installed, so give it an environment and set bench.vllm_python"
     return None
