@@ -31,8 +31,23 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Stages write under the working folder, which must never be the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_kernel_cache(tmp_path_factory):
+    """A library left by an earlier run would hide a build that no longer works."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DRGRPO_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def gsm8k_folder():
+    """GSM8K is not distributed with the project, so the tests that read it need a local copy."""
     folder = Path(os.environ.get("GSM8K_FOLDER", Path(__file__).parents[2] / "shared" / "gsm8k"))
     if not (folder / "train.jsonl").exists():
         pytest.skip("no local GSM8K: set GSM8K_FOLDER to a folder with train.jsonl and test.jsonl")

@@ -9,11 +9,6 @@ import drgrpo
 from drgrpo.data import Problem
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_the_example_trains(tiny_model_folder, monkeypatch):
     example = Path(__file__).parents[1] / "examples" / "six_words.py"
     settings = [f"model={tiny_model_folder}", "steps=2", "reward.cut_off=null"]  # it seldom stops

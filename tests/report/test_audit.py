@@ -112,6 +112,6 @@ def test_a_folder_with_no_run_does_not_pass(tmp_path):
         audit(tmp_path)
 
 
-@pytest.mark.skipif(not (REFERENCE / "export.json").exists(), reason="no reference is committed")
-def test_the_committed_reference_passes():
-    assert audit(REFERENCE) == []
+@pytest.mark.parametrize("folder", [REFERENCE, REFERENCE / "seed1"], ids=["seed 0", "seed 1"])
+def test_the_committed_reference_passes(folder):
+    assert audit(folder) == []

@@ -17,11 +17,6 @@ from drgrpo.errors import UserError
 from drgrpo.train.loop import Trainer
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @contextmanager
 def before_step(number, action):
     """Calls action(trainer) as that step begins, and yields the steps that were begun."""

@@ -22,11 +22,6 @@ class Recorder:
         self.tables[name, step] = rows
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("preset", ["gpu", "cpu", "article"])
 def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_folder, preset):
     config = load_config(
