@@ -44,7 +44,8 @@ def fit(
         raise UserError("fit() was given no problems.")
     if not (rewards or config.reward.functions or any(problem.answer for problem in training)):
         raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
-    metrics = train_on(config, training, held_out, Rewards(config.reward, rewards))
+    metrics, checkpoints = train_on(config, training, held_out, Rewards(config.reward, rewards))
+    checkpoints.clear()
     return Trained(config.folder("train") / "model", metrics)
 
 

@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 
 class Figure(BaseModel):
@@ -37,6 +38,8 @@ class Outcome(BaseModel):
     figures: list[Figure] = []
     details: dict[str, Any] = {}
     skipped: str | None = None
+    # Folders to delete once the result is recorded and logged. A rerun needs them until then.
+    scratch: list[Path] = Field(default=[], exclude=True)
 
 
 class Tracker(Protocol):

@@ -158,3 +158,22 @@ def test_a_stage_never_runs_quietly_on_another_device(monkeypatch, planned, foun
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UserError, match=message):
         run_job(Run({"gpu": planned})["time_baseline"])
+
+
+def test_checkpoints_outlive_an_interrupted_upload_but_not_a_finished_stage(
+    tiny_model_folder, monkeypatch
+):
+    def interrupted(tracker, record):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "check_gpu", lambda config, who: None)
+    tiny = {"model": str(tiny_model_folder), "steps": 2, "train.checkpoint_every": 1}
+    tiny |= {"dataset.validation_size": 1, "rollout": {"prompts": 1, "max_new_tokens": 2}}
+    run = Run(CPU | tiny | {"kernels": "torch"})
+    run_job(run["prepare_data"])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("drgrpo.report.tracking.WandbTracker.finish", interrupted)
+        run_job(run["train"])
+    run_job(run["train"])
+    assert "Resuming from" in run["train"].log.read_text()
+    assert not list(run.config.folder("checkpoints").iterdir())

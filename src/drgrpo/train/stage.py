@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, tracker: Tracker | None) -> Outcome:
     problems, validation = load_split(config, "train"), load_split(config, "validation")
-    metrics = train_on(config, problems, validation, Rewards(config.reward), tracker)
+    metrics, checkpoints = train_on(config, problems, validation, Rewards(config.reward), tracker)
     rewards = [row["reward"] for row in metrics if "reward" in row]
     accuracies = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
     fifth = max(1, len(rewards) // 5)
@@ -36,7 +36,7 @@ def train(config: Config, tracker: Tracker | None) -> Outcome:
     }
     if accuracies:
         details |= {"validation_before": accuracies[0], "validation_after": accuracies[-1]}
-    return Outcome(details=details)
+    return Outcome(details=details, scratch=[checkpoints.folder])
 
 
 def train_on(
@@ -45,15 +45,18 @@ def train_on(
     validation: list[Problem],
     rewards: Rewards,
     tracker: Tracker | None = None,
-) -> list[Row]:
-    """Trains, writes the stage's folder, and returns the rows of its metrics.jsonl."""
+) -> tuple[list[Row], Checkpoints]:
+    """Trains, writes the stage's folder, and returns its metrics and its checkpoints.
+
+    The caller clears those: they are three times the model's size, and a forced rerun should train.
+    """
     with ranks.joined(), memory_explained():
         run = Run(Trainer(config, problems, validation, rewards), tracker)
         with naming_last(run.checkpoints), memory_explained():
             run.start()
             run.carry_on()
             run.finish()
-    return run.journal.metrics
+    return run.journal.metrics, run.checkpoints
 
 
 class Run:
@@ -110,8 +113,6 @@ class Run:
         if ranks.index() == 0:
             with whole_folder(self.config.folder("train") / "model") as folder:
                 save_model(self.trainer.model, self.trainer.tokenizer, folder)
-            # They are three times the model's size, and a forced rerun should really train.
-            self.checkpoints.clear()
         ranks.gather([])  # no rank returns before the model is there
 
     def _done(self) -> bool:

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import pkgutil
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ def run_job(job: Job) -> None:
         finished = [need for need, stamp in zip(job.needs, upstream, strict=True) if stamp]
         log.info("%s: started for run %s", job.name, job.config.run)
         with _unstamped(job.folder):
-            record = _run_and_record(job, [need.folder / RECORD for need in finished])
+            record, scratch = _run_and_record(job, [need.folder / RECORD for need in finished])
         stamp = Stamp(
             key=key,
             settings=job.settings,
@@ -61,13 +62,15 @@ def run_job(job: Job) -> None:
             upstream_seals=[stamp.seal for stamp in upstream if stamp],
         )
         write_stamp(job.folder, stamp)
+        for folder in scratch:
+            shutil.rmtree(folder, ignore_errors=True)
         if record.skipped:
             log.info("%s: did not run: %s", job.name, record.skipped)
         else:
             log.info("%s: finished in %.0f s; see %s", job.name, record.seconds, job.folder)
 
 
-def _run_and_record(job: Job, inputs: list[Path]) -> Record:
+def _run_and_record(job: Job, inputs: list[Path]) -> tuple[Record, list[Path]]:
     with track(job.config, job.name) as tracker:
         code = describe_code()  # now, as the checkout may change during a long stage
         started = time.monotonic()
@@ -77,7 +80,7 @@ def _run_and_record(job: Job, inputs: list[Path]) -> Record:
             job.config, job.name, outcome, inputs, seconds, job.own_settings, code
         )
         tracker.finish(record)
-    return record
+    return record, outcome.scratch
 
 
 def _call(job: Job, tracker: Tracker | None) -> Outcome:
