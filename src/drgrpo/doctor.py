@@ -16,7 +16,7 @@ from drgrpo.config.schema import RESULTS
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 from drgrpo.gpu import driver_cuda_version, gpu_name
-from drgrpo.kernel_stages import ARCHITECTURE_WITHOUT_A_GPU
+from drgrpo.kernel_stages import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.model.loading import default_device, load_architecture, load_tokenizer
 from drgrpo.model.shape import Shape
 from drgrpo.report.wandb_client import explain, log_in
@@ -81,6 +81,8 @@ def _kernels(config: Config) -> str:
     if gpu_name():
         backend.require_kernels(_shape(config))
         return f"built and checked against fp64 on this GPU, in {library.cache_folder()}"
+    if reason := why_not_built_without_a_gpu(_shape(config)):
+        return f"not built, and not needed: {reason}"
     with backend.naming_the_fallback():
         for variant in backend.needed_variants(_shape(config), ARCHITECTURE_WITHOUT_A_GPU):
             library.ensure_built(variant, ARCHITECTURE_WITHOUT_A_GPU)

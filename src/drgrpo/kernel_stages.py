@@ -1,8 +1,10 @@
 """The stages build_kernels and verify_kernels."""
 
 import json
+import os
 import shutil
 from dataclasses import asdict
+from importlib.util import find_spec
 
 import torch
 
@@ -15,7 +17,7 @@ from drgrpo.progress import progress
 from drgrpo.results import Outcome
 from drgrpo.rollout.backend import naming_the_fallback, needed_variants
 from drgrpo_kernels import library
-from drgrpo_kernels.library import Variant
+from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import Check, verify
 
 ARCHITECTURE_WITHOUT_A_GPU = "sm_90a"
@@ -36,6 +38,8 @@ def build_kernels(config: Config) -> Outcome:
     shapes = _shapes(config)
     if config.kernels == "torch":
         return Outcome(skipped=TORCH_KERNELS)
+    if not torch.cuda.is_available() and (reason := why_not_built_without_a_gpu(shapes[0])):
+        return Outcome(skipped=reason)
 
     libraries = {}
     with naming_the_fallback():
@@ -52,6 +56,20 @@ def build_kernels(config: Config) -> Outcome:
     manifest = {"format": library.MANIFEST_FORMAT, **details, "libraries": libraries}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
     return Outcome(details=details | {"libraries": len(libraries)})
+
+
+def why_not_built_without_a_gpu(shape: Shape) -> str | None:
+    """A CPU runs the references, so lacking the means to build kernels must not stop its run."""
+    if not (find_spec("cutlass") and find_spec("tvm_ffi")):
+        return "there is no GPU, and nvidia-cutlass-dsl or apache-tvm-ffi is not installed"
+    if not shutil.which(os.environ.get("CC", "cc")):
+        return "there is no GPU, and no C compiler to link the kernels"
+    try:
+        library.cuda_runtime()
+        needed_variants(shape, ARCHITECTURE_WITHOUT_A_GPU)
+    except KernelError as error:
+        return f"there is no GPU, and the kernels cannot be built ({error})"
+    return None
 
 
 def verify_kernels(config: Config) -> Outcome:
