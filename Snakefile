@@ -21,6 +21,7 @@ rule reproduce:
         plan["report"].inputs,
 
 
+# Priorities put the data and the model first, so that a wrong name never waits behind the timings.
 include: "workflow/rules/kernels.smk"
 include: "workflow/rules/timing.smk"
 include: "workflow/rules/training.smk"

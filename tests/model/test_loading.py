@@ -1,4 +1,5 @@
 import shutil
+import socket
 
 import pytest
 import torch
@@ -28,9 +29,20 @@ def test_other_models_are_refused_by_name_from_their_config(tmp_path, family, ch
 
 
 def test_a_missing_model_gives_one_line_that_names_the_setting(tmp_path):
-    with pytest.raises(UserError, match="set `model`") as caught:
+    with pytest.raises(UserError, match=r"no folder .*absent.*set `model`") as caught:
         load_model(str(tmp_path / "absent"))
     assert "\n" not in str(caught.value)
+
+
+def test_an_unreachable_hub_is_named_without_retries(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("drgrpo.model.loading.AutoConfig", None)  # it is what would retry
+    with socket.socket() as hub:
+        hub.bind(("127.0.0.1", 0))  # and never listens
+        url = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_, **__: url)
+        with pytest.raises(UserError, match=r"hub cannot be reached.*set `model`"):
+            load_architecture("someone/not-cached")
 
 
 @pytest.mark.parametrize("damage", ["truncated", "incomplete"])

@@ -93,3 +93,9 @@ def test_a_typo_is_named_with_no_traceback(snakemake):
     output = snakemake("--config", "stpes=3", succeeds=False)
     assert "unknown setting stpes (did you mean steps?)" in output
     assert "Traceback" not in output
+
+
+def test_the_data_and_the_model_are_tried_before_anything_is_timed(ran):
+    Path("kill-in-train").touch()
+    assert ran(succeeds=False, cores=2) == {"prepare_data", *KERNELS}
+    assert Path("ran").read_text().startswith("r prepare_data")

@@ -4,6 +4,7 @@ rule build_kernels:
         touch(plan["build_kernels"].stamp),
     log:
         plan["build_kernels"].log,
+    priority: 1
     threads: workflow.cores
     resources:
         gpu=plan.gpus,
@@ -21,6 +22,7 @@ rule verify_kernels:
         touch(plan["verify_kernels"].stamp),
     log:
         plan["verify_kernels"].log,
+    priority: 1
     threads: workflow.cores
     resources:
         gpu=plan.gpus,

@@ -4,6 +4,7 @@ rule prepare_data:
         touch(plan["prepare_data"].stamp),
     log:
         plan["prepare_data"].log,
+    priority: 2
     params:
         settings=plan.run.arguments,
     shell:
@@ -18,6 +19,7 @@ rule train:
         touch(plan["train"].stamp),
     log:
         plan["train"].log,
+    priority: 1
     threads: workflow.cores
     resources:
         gpu=plan.gpus,

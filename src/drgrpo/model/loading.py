@@ -1,10 +1,13 @@
 """Loads checkpoints by hub name or path, and says plainly why when it cannot."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
+import huggingface_hub
 import torch
 import transformers
 from safetensors import SafetensorError
@@ -23,6 +26,7 @@ def default_device() -> torch.device:
 def load_architecture(name: str, revision: str | None = None) -> Any:
     """The transformers config of a supported model. No weights are fetched."""
     with _explained(name):
+        _require_source(name, revision)
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     Shape.of(config)
     return config
@@ -73,6 +77,22 @@ def used_vocab_size(model: Any) -> int:
         return rows
     # With no vocabulary file, transformers makes up a tokenizer of special tokens alone.
     return min(rows, len(tokenizer)) if len(tokenizer) > len(tokenizer.all_special_ids) else rows
+
+
+def _require_source(name: str, revision: str | None) -> None:
+    """One request for a model that is not cached: transformers would retry for half a minute."""
+    if Path(name).exists():
+        return
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise FileNotFoundError(f"there is no folder {Path(name).absolute()}")
+    if huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision):
+        return
+    url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
+    try:
+        with suppress(OSError):  # transformers explains a refusal better
+            huggingface_hub.get_hf_file_metadata(url)
+    except httpx.TransportError as error:
+        raise ConnectionError(f"the hub cannot be reached: {type(error).__name__}") from error
 
 
 @contextmanager
