@@ -99,3 +99,8 @@ def test_a_bad_config_file_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=message) as error:
         read_settings(tmp_path / "mine.yaml")
     assert "mine.yaml" in str(error.value)
+
+
+def test_a_model_may_be_named_from_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load_config({"model": "~/mine"}).model == str(tmp_path / "mine")

@@ -58,5 +58,11 @@ class Config(Section):
             raise ValueError("that folder holds the committed measurements; choose another name")
         return run
 
+    @field_validator("model")
+    @classmethod
+    def _finds_the_home_folder(cls, model: str) -> str:
+        """No shell expands a config file's `~`, and neither does transformers."""
+        return str(Path(model).expanduser()) if model.startswith("~/") else model
+
     def folder(self, stage: str) -> Path:
         return RESULTS / self.run / stage

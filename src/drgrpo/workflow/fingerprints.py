@@ -39,8 +39,7 @@ def source_files(sources: Iterable[str]) -> list[Path]:
 
 def model_files(model: str) -> list[Path]:
     """The files behind the `model` setting: none for a hub name."""
-    folder = Path(model).expanduser()
-    return sorted(file for file in folder.glob("*") if file.suffix in MODEL_SUFFIXES)
+    return sorted(file for file in Path(model).glob("*") if file.suffix in MODEL_SUFFIXES)
 
 
 def _is_source(file: Path) -> bool:
