@@ -1,5 +1,9 @@
+import os
+import re
 import shutil
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -34,15 +38,26 @@ def test_a_missing_model_gives_one_line_that_names_the_setting(tmp_path):
     assert "\n" not in str(caught.value)
 
 
-def test_an_unreachable_hub_is_named_without_retries(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("drgrpo.model.loading.AutoConfig", None)  # it is what would retry
+def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(tiny_model_folder, tmp_path):
+    cached = tmp_path / "models--someone--cached"
+    shutil.copytree(tiny_model_folder, cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    # The libraries read their environment on import, so this needs a process of its own.
+    script = """
+from drgrpo.model.loading import load_model, load_tokenizer
+print(len(load_tokenizer("someone/cached")), load_model("someone/cached").config.model_type)
+load_model("someone/else")
+"""
     with socket.socket() as hub:
         hub.bind(("127.0.0.1", 0))  # and never listens
         url = f"http://127.0.0.1:{hub.getsockname()[1]}"
-        monkeypatch.setattr("huggingface_hub.hf_hub_url", lambda *_, **__: url)
-        with pytest.raises(UserError, match=r"hub cannot be reached.*set `model`"):
-            load_architecture("someone/not-cached")
+        variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.stdout == "259 qwen2\n", done.stderr
+    assert re.search("UserError: .*'someone/else'.*set `model`", done.stderr.splitlines()[-1])
+    assert "Retrying" not in done.stderr
 
 
 @pytest.mark.parametrize("damage", ["truncated", "incomplete"])

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import huggingface_hub
 import torch
 import transformers
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -26,8 +26,7 @@ def default_device() -> torch.device:
 def load_architecture(name: str, revision: str | None = None) -> Any:
     """The transformers config of a supported model. No weights are fetched."""
     with _explained(name):
-        _require_source(name, revision)
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, **_source(name, revision))
     Shape.of(config)
     return config
 
@@ -35,7 +34,7 @@ def load_architecture(name: str, revision: str | None = None) -> Any:
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     load_architecture(name, revision)
     with _explained(name):
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, **_source(name, revision))
 
 
 def load_model(
@@ -47,7 +46,7 @@ def load_model(
     config = load_architecture(name, revision)
     with _explained(name):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, config=config, dtype=dtype, output_loading_info=True
+            name, config=config, dtype=dtype, output_loading_info=True, **_source(name, revision)
         )
     # transformers would fill these with random numbers and carry on.
     if missing := sorted(report["missing_keys"]):
@@ -79,20 +78,18 @@ def used_vocab_size(model: Any) -> int:
     return min(rows, len(tokenizer)) if len(tokenizer) > len(tokenizer.all_special_ids) else rows
 
 
-def _require_source(name: str, revision: str | None) -> None:
-    """One request for a model that is not cached: transformers would retry for half a minute."""
-    if Path(name).exists():
-        return
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise FileNotFoundError(f"there is no folder {Path(name).absolute()}")
-    if huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision):
-        return
-    url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
-    try:
-        with suppress(OSError):  # transformers explains a refusal better
-            huggingface_hub.get_hf_file_metadata(url)
-    except httpx.TransportError as error:
-        raise ConnectionError(f"the hub cannot be reached: {type(error).__name__}") from error
+def _source(name: str, revision: str | None) -> dict[str, Any]:
+    """Arguments of from_pretrained, which with no connection retries each file for 23 seconds."""
+    hub_is_down = False
+    if not Path(name).exists():
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise FileNotFoundError(f"there is no folder {Path(name).absolute()}")
+        try:
+            with suppress(OSError):  # a refusal, which transformers explains better
+                get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+        except httpx.TransportError:
+            hub_is_down = True
+    return {"revision": revision, "local_files_only": hub_is_down, "trust_remote_code": False}
 
 
 @contextmanager
