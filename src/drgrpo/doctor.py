@@ -22,7 +22,7 @@ from drgrpo.model.shape import Shape
 from drgrpo.report.wandb_client import explain, log_in
 from drgrpo.rewards import Rewards
 from drgrpo.rollout import backend
-from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
+from drgrpo.rollout.cache import default_budget, memory_bytes
 from drgrpo.train import budget
 from drgrpo.workflow.checks import check_gpu
 from drgrpo_kernels import library
@@ -116,8 +116,8 @@ def _wandb(config: Config) -> str:
 
 
 def _memory(config: Config) -> str:
-    on_gpu = budget.gpu_bytes(default_device())
-    total = on_gpu or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    device = default_device()
+    on_gpu, total = budget.gpu_bytes(device), memory_bytes(device)
     shape, parameters, rollout = _shape(config), _parameters(config), config.rollout
     size = 2 if on_gpu and torch.cuda.get_device_capability() >= (8, 0) else 4
     tokens = budget.micro_batch_tokens(config.update, shape, parameters, size, on_gpu)
@@ -125,7 +125,7 @@ def _memory(config: Config) -> str:
     cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
     parts = {
         "weights": budget.fixed_bytes(config.update, shape, parameters, size),
-        "cache": min(cache, total * DEFAULT_MEMORY_SHARE),
+        "cache": min(cache, default_budget(device)),
         "activations": tokens * budget.bytes_per_token(shape, size),
     }
     shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())

@@ -52,14 +52,16 @@ class Cache:
         self.logprobs = torch.zeros(slots, columns, device=device)
 
 
+def memory_bytes(device: torch.device) -> int:
+    """All that this process may use, not what is free now, so that a rerun batches alike."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+
+
 def default_budget(device: torch.device) -> int:
-    """In bytes. A share of all memory, not of free memory, so that a rerun batches alike."""
-    if device.type == "cuda":
-        allowed = torch.cuda.get_per_process_memory_fraction(device.index)
-        total = allowed * torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(total * DEFAULT_MEMORY_SHARE)
+    return int(memory_bytes(device) * DEFAULT_MEMORY_SHARE)
 
 
 def plan(prompt_lengths: list[int], group_size: int, new_tokens: int, budget: int) -> Capacity:

@@ -4,7 +4,7 @@ import torch
 
 from drgrpo.config.training import UpdateConfig
 from drgrpo.model.shape import Shape
-from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE
+from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE, memory_bytes
 from drgrpo.train.head import CHUNK_TOKENS
 
 FEWEST_TOKENS = 1024  # enough to keep a CPU busy
@@ -41,8 +41,4 @@ def bytes_per_token(shape: Shape, value_bytes: int) -> int:
 
 
 def gpu_bytes(device: torch.device) -> int | None:
-    """All that this process may use, not what is free now, so that a rerun batches alike."""
-    if device.type != "cuda":
-        return None
-    total = torch.cuda.get_device_properties(device).total_memory
-    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    return memory_bytes(device) if device.type == "cuda" else None
