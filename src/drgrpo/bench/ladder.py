@@ -12,8 +12,6 @@ from pathlib import Path
 
 import torch
 
-import drgrpo
-import drgrpo_kernels
 from drgrpo.bench import runner
 from drgrpo.bench.jobs import Job, Result, Task
 from drgrpo.bench.workloads import WORKLOADS, qwen_shaped_config, random_prompts
@@ -22,6 +20,7 @@ from drgrpo.config.load import load_config
 from drgrpo.errors import UserError
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.prompts import encode_prompts
+from drgrpo.report.provenance import source_hash
 
 RAGGED_CAP = 512
 MEMORY_CAP_GIB = 20  # what a 24 GB card leaves to PyTorch, with room to spare
@@ -131,8 +130,4 @@ def _key(job: Job, code: str) -> str:
 
 def _code_and_machine() -> str:
     card = torch.cuda.get_device_properties().uuid if torch.cuda.is_available() else None
-    digest = hashlib.sha256(f"{card} {version('torch')} {version('transformers')}".encode())
-    for package in (drgrpo, drgrpo_kernels):
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
+    return f"{source_hash()} {card} {version('torch')} {version('transformers')}"

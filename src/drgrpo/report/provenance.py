@@ -54,15 +54,19 @@ class Hardware(BaseModel):
     memory_gib: float
 
 
-def describe_code() -> Code:
+def source_hash() -> str:
     roots = (PACKAGE, Path(drgrpo_kernels.__file__).parent)
-    source = digest(
+    return digest(
         {
             path.relative_to(root.parent).as_posix(): sha256(path)
             for root in roots
             for path in root.rglob("*.py")
         }
     )
+
+
+def describe_code() -> Code:
+    source = source_hash()
     git = ("git", "--no-optional-locks", "-C", str(PACKAGE))
     # A wheel installed inside someone else's repository must not take that repository's commit.
     if _output(*git, "ls-files", "__init__.py"):
