@@ -11,6 +11,7 @@ import pytest
 
 from drgrpo.config import Config
 from drgrpo.config.load import flatten, merge
+from drgrpo.train import identity
 from drgrpo.workflow import fingerprints
 from drgrpo.workflow.jobs import Run
 from drgrpo.workflow.stages import COMPARISONS, STAGES, TIME_ROLLOUTS
@@ -200,6 +201,10 @@ def test_a_stages_key_covers_all_the_code_that_it_imports(stage):
                 waiting += [name for name in imports(file) if name.startswith("drgrpo")]
     missing = {file for file in seen - covered if file.name != "__init__.py"}
     assert not missing, "add these to the stage's sources in workflow/stages.py"
+
+
+def test_an_edit_that_reruns_training_never_resumes_the_old_codes_checkpoint():
+    assert set(Run({})["train"].sources) <= set(identity.sources())
 
 
 def imports(file):
