@@ -2,12 +2,13 @@
 
 import torch
 
+from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library
 from drgrpo_kernels.verify.cases import Draw, cases
 
-QWEN = Shape(24, 896, 4864, 14, 2, 64, 151936, 1e-6, qkv_bias=True)
+QWEN = Shape.of(qwen_shaped_config())
 
 if __name__ == "__main__":
     card = library.card()

@@ -2,12 +2,13 @@ import json
 
 import pytest
 
+from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library, pointwise
 
 pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
-QWEN = Shape(24, 896, 4864, 14, 2, 64, 151936, 1e-6, qkv_bias=True)
+QWEN = Shape.of(qwen_shaped_config())
 
 
 @pytest.fixture(autouse=True)

@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library
 from drgrpo_kernels.verify import check, verify
 from drgrpo_kernels.verify.cases import Draw, cases
 
-QWEN = Shape(24, 896, 4864, 14, 2, 64, 151936, 1e-6, qkv_bias=True)
+QWEN = Shape.of(qwen_shaped_config())
 SMALL = Shape(2, 128, 256, 4, 2, 128, 320, 1e-6, qkv_bias=False)
 ATTENTION = attention.variants(14, 2, 64)[0]
 
