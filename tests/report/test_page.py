@@ -57,7 +57,8 @@ def test_the_page_shows_figures_spreads_ratios_and_intervals(run):
     for expected in (
         "PyTorch in a CUDA graph 2.00 1.80–3.00 (3) 4.00×",
         "4.00× the speed of PyTorch in a CUDA graph",
-        "drgrpo, small 2 0.100 – 1",
+        "drgrpo, small 2.000 0.100 – 1.000",
+        "random weights in Qwen2.5-0.5B's shape",
         "gate_up 24 150 100% 1.50×",
         "Lenient, % 25.0 (11.2 to 46.9) 50.0 (29.9 to 70.1) +25.0",
         "verify_kernels was skipped: no CUDA GPU here",
