@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -53,3 +54,8 @@ def test_the_printed_config_is_a_config_file(drgrpo, capsys):
     assert drgrpo("config", "preset=article", "update.kl=0.5") == 0
     printed = yaml.safe_load(capsys.readouterr().out)
     assert load_config(printed) == load_config({"preset": "article", "update.kl": 0.5})
+
+
+def test_the_version_needs_no_command(drgrpo, capsys):
+    assert drgrpo("--version") == 0
+    assert capsys.readouterr().out == f"drgrpo {version('drgrpo')}\n"

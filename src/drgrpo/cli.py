@@ -3,6 +3,7 @@
 import errno
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,21 @@ Upstream = Annotated[
     typer.Option("--upstream", help="Run whatever is out of date, up to and including this stage."),
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("drgrpo", version("drgrpo"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _stage_command(stage: str) -> Callable[..., None]:
