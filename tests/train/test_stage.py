@@ -1,5 +1,8 @@
+import hashlib
 import json
 import statistics
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +49,16 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
     assert [row["step"] for row in tracker.rows if "validation_accuracy" in row] == [0, 2, 3]
     assert list(tracker.tables) == [("samples", 1), ("samples", 2), ("samples", 3)]
     assert outcome.details["steps"] == 3
+
+
+def test_the_outcome_pins_the_users_reward_code(tiny_model_folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    source = b"def f(completions): return [0] * len(completions)"
+    Path("mine.py").write_bytes(source)
+    settings = {"preset": "cpu", "model": str(tiny_model_folder), "steps": 1}
+    config = load_config(settings | {"reward.functions": ["mine.py:f"]})
+    prepare_data(config)
+    assert train(config, None).details["reward_code_hash"] == hashlib.sha256(source).hexdigest()
 
 
 def test_the_reward_rises(tiny_run):

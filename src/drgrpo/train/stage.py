@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, tracker: Tracker | None) -> Outcome:
     problems, validation = load_split(config, "train"), load_split(config, "validation")
-    metrics, checkpoints = train_on(config, problems, validation, Rewards(config.reward), tracker)
+    scorer = Rewards(config.reward)
+    metrics, checkpoints = train_on(config, problems, validation, scorer, tracker)
     rewards = [row["reward"] for row in metrics if "reward" in row]
     accuracies = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
     fifth = max(1, len(rewards) // 5)
@@ -36,6 +37,8 @@ def train(config: Config, tracker: Tracker | None) -> Outcome:
     }
     if accuracies:
         details |= {"validation_before": accuracies[0], "validation_after": accuracies[-1]}
+    if config.reward.functions:
+        details["reward_code_hash"] = scorer.fingerprint  # as loaded, whatever was edited since
     return Outcome(details=details, scratch=[checkpoints.folder])
 
 
