@@ -1,4 +1,4 @@
-"""Matrix products for at most 16 rows, fused with what comes before and after them.
+"""Matrix products on Hopper, fused with what comes before and after them.
 
     x [N, K] → RMSNorm, given `norm` → · weight[M, K]ᵀ → + bias → SiLU(gate) · up, if `gated`
              → + residual
@@ -7,23 +7,20 @@ With `overlap`, the weights are fetched while earlier launches still run, so tho
 not write them.
 """
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drgrpo_kernels import library
+from drgrpo_kernels import library, tiling
 from drgrpo_kernels.library import Variant
 from drgrpo_kernels.pointwise import rms_norm_reference, swiglu_reference
 
-MAX_ROWS = 16
-TILE_FEATURES = 8
-CHUNK = 32  # columns that a warp loads at once
-# Sized for Hopper, the one architecture that the engine uses this kernel on.
 ARCHITECTURE = "sm_90a"
-MULTIPROCESSORS = 132
-BLOCK_WEIGHT_BYTES = 160 << 10
-LONG_INPUTS = 2048
-SPLITS = 4
+# A variant is tuned for one of these row counts, and serves those down to the one before.
+# The last also serves more rows, but no faster than cuBLAS.
+TUNED_ROWS = (tiling.STREAMED_ROWS, 64, 128, 256, 512)
 
 
 def reference(
@@ -41,12 +38,9 @@ def reference(
     return y if residual is None else residual + y
 
 
-def serves(inputs: int, outputs: int, gated: bool) -> bool:
-    fits = _tile_bytes(inputs, gated) <= BLOCK_WEIGHT_BYTES
-    return fits and inputs % CHUNK == 0 and outputs % TILE_FEATURES == 0
-
-
+@cache
 def variant(
+    rows: int,
     inputs: int,
     outputs: int,
     normed: bool = False,
@@ -54,23 +48,15 @@ def variant(
     gated: bool = False,
     residual: bool = False,
 ) -> Variant:
-    """Gives each multiprocessor one block, where shared memory can hold its share of weights."""
-    if not serves(inputs, outputs, gated) or (biased and gated):
-        raise library.KernelError(f"The linear kernel cannot serve {inputs} × {outputs} weights")
-    share = -(-outputs // TILE_FEATURES // MULTIPROCESSORS)
-    # Every block reads all of x. Where that outweighs its weights, a cluster splits the width.
-    long = inputs >= LONG_INPUTS and inputs % (SPLITS * CHUNK) == 0
-    splits = SPLITS if long and share == 1 and not (normed or gated) else 1
-    chunks = inputs // CHUNK // splits
-    warps = -(-chunks // max(4, -(-chunks // 8)))
-    tiles = min(share * splits, warps, BLOCK_WEIGHT_BYTES * splits // _tile_bytes(inputs, gated))
-    work = {"tiles": tiles, "warps": warps, "splits": splits}
-    steps = {"normed": normed, "biased": biased, "gated": gated, "residual": residual}
-    return Variant.of("linear", inputs=inputs, outputs=outputs, **work, **steps)
-
-
-def _tile_bytes(inputs: int, gated: bool) -> int:
-    return 2 * inputs * TILE_FEATURES * (1 + gated)
+    if not tiling.serves(inputs, outputs, gated) or (biased and gated):
+        raise library.KernelError(f"The linear kernels cannot serve {inputs} × {outputs} weights")
+    product = {"inputs": inputs, "outputs": outputs, "normed": normed, "gated": gated}
+    tuned = min((count for count in TUNED_ROWS if count >= rows), default=TUNED_ROWS[-1])
+    if tuned == tiling.STREAMED_ROWS:
+        kernel, work = "streamed_linear", tiling.streamed(inputs, outputs, normed, gated)
+    else:
+        kernel, work = "tiled_linear", tiling.tiled(tuned, inputs, outputs, normed, gated)
+    return Variant.of(kernel, **product, biased=biased, residual=residual, **work)
 
 
 @torch.library.custom_op("drgrpo::fused_linear", mutates_args=(), device_types="cuda")
@@ -84,11 +70,9 @@ def fused_linear(
     gated: bool = False,
     overlap: bool = False,
 ) -> Tensor:
-    if len(x) > MAX_ROWS:
-        raise library.KernelError(f"The linear kernel serves {MAX_ROWS} rows, not {len(x)}")
     out = _output(x, weight, gated=gated)
     normed, biased, added = (tensor is not None for tensor in (norm, bias, residual))
-    kernel = library.load(variant(x.shape[1], out.shape[1], normed, biased, gated, added))
+    kernel = library.load(variant(len(x), x.shape[1], out.shape[1], normed, biased, gated, added))
     kernel(x, weight, norm, bias, residual, out, eps, int(overlap))
     return out
 

@@ -83,6 +83,17 @@ def store_shared(target: Int32, values: Sequence[Any]) -> None:
     asm(f"st.shared{suffix} [$0], {registers};", [], [target, *values], ordered=True)
 
 
+def load_matrices(row: Int32) -> list[Uint32]:
+    """Four 8 × 8 matrices, whose rows the 32 lanes point to. A lane gets pair t of rows g."""
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return asm(text, [Uint32] * 4, [row], ordered=True)
+
+
+def store_matrices(row: Int32, words: Words) -> None:
+    """The reverse, for two matrices. Hopper only."""
+    asm("stmatrix.sync.aligned.m8n8.x2.shared.b16 [$0], {$1, $2};", [], [row, *words], ordered=True)
+
+
 def trap(when: Any) -> None:
     asm("{ .reg .pred p; setp.ne.b32 p, $0, 0; @p trap; }", [], [Int32(when)], ordered=True)
 
@@ -127,6 +138,11 @@ def multiply_pairs(a: Uint32, b: Uint32) -> Uint32:
     return asm("fma.rn.bf16x2 $0, $1, $2, $3;", [Uint32], [a, b, Uint32(0)])[0]
 
 
+def transpose(word: Uint32) -> Uint32:
+    """Of the 8 × 8 matrix in which a lane holds pair t of row g."""
+    return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [Uint32], [word], ordered=True)[0]
+
+
 def transpose_pairs(a: Uint32, b: Uint32) -> list[Uint32]:
     """(a0, a1), (b0, b1) → (a0, b0), (a1, b1)."""
     return [asm(f"prmt.b32 $0, $1, $2, {way};", [Uint32], [a, b])[0] for way in (0x5410, 0x7632)]
@@ -150,7 +166,9 @@ def maximum(a: Float32, b: Float32) -> Float32:
 
 
 def swiglu(gate: Float32, up: Float32) -> Float32:
-    return gate * reciprocal(1.0 + exp2(gate * -LOG2_E)) * up
+    """sigmoid(x) = (1 + tanh(x / 2)) / 2, which takes one special function instead of two."""
+    half = gate * 0.5
+    return (half * asm("tanh.approx.f32 $0, $1;", [Float32], [half])[0] + half) * up
 
 
 def across_lanes(combine: Callable[[Any, Any], Any], value: Any, lanes: int = 32) -> Any:

@@ -14,8 +14,8 @@ def test_the_timed_forms_of_attention_compute_the_same():
 
 
 def test_overlapping_kernels_are_charged_so_that_they_add_up_to_the_step():
-    names = ["gather", "nvjet_a", "decode_attention", "nvjet_a", "splitKreduce", "gate_up"]
-    names += ["fused_linear", "nvjet_b", "summarise_logits", "draw_token"]
+    names = ["gather", "nvjet_a", "decode_attention", "nvjet_a", "splitKreduce", "tiled_linear"]
+    names += ["streamed_linear", "nvjet_b", "summarise_logits", "draw_token"]
     kernels = [(1000 * i - 2500, 1000 * i, name) for i, name in enumerate(names * 3)]
     charged = {row["kernel"]: row["microseconds"] for row in attribute(kernels, layers=1)}
     ones = dict.fromkeys(["other", "qkv", "attention", "gate_up", "down", "head"], 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drgrpo_kernels import attention, gate_up, linear, pointwise, sampling
+from drgrpo_kernels import attention, linear, pointwise, sampling
 from drgrpo_kernels.library import Variant
 
 TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -44,9 +44,9 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     parameters = dict(variant.parameters)
     if variant.kernel == "attention":
         return _attention_cases(multiprocessors, **parameters)
+    if variant.kernel.endswith("linear"):
+        return _linear_cases(variant, **parameters)
     makers: dict[str, Callable[..., list[Case]]] = {
-        "gate_up": _gate_up_cases,
-        "linear": _linear_cases,
         "rms_norm": _rms_norm_cases,
         "sampling": _sampling_cases,
         "swiglu": _swiglu_cases,
@@ -94,7 +94,14 @@ def _attention_cases(
 
 
 def _linear_cases(
-    inputs: int, outputs: int, normed: bool, biased: bool, gated: bool, residual: bool, **_: int
+    variant: Variant,
+    inputs: int,
+    outputs: int,
+    normed: int,
+    biased: int,
+    gated: int,
+    residual: int,
+    **_: int,
 ) -> list[Case]:
     def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
         return (
@@ -107,19 +114,15 @@ def _linear_cases(
             gated,
         )
 
+    # The most and the fewest rows that select this variant, and more than any was tuned for.
+    edges = [rows + past for rows in linear.TUNED_ROWS for past in (0, 1)]
+    product = inputs, outputs, normed, biased, gated, residual
+    counts = [n for n in (*edges, 9, 1, 1000) if linear.variant(n, *product) == variant]
     op, name = linear.fused_linear, f"{inputs} to {outputs}"
     return [
         Case(f"{name}, {count} rows", op, linear.reference, partial(arguments, count=count))
-        for count in (linear.MAX_ROWS, 9, 1)
+        for count in counts
     ]
-
-
-def _gate_up_cases(inputs: int, outputs: int, **_: int) -> list[Case]:
-    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
-        return draw.normal(count, inputs), draw.normal(2 * outputs, inputs, scale=inputs**-0.5)
-
-    op, reference = gate_up.gate_up, gate_up.reference
-    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (512, 257, 1000)]
 
 
 def _rms_norm_cases(width: int) -> list[Case]:

@@ -22,7 +22,7 @@ ROLES = {
     LAST_KERNEL: "sampling",
 }
 LAYER_PRODUCTS = ("qkv", "out", "gate_up", "down")
-PRODUCT = re.compile("fused_linear|gate_up|nvjet|gemm", re.IGNORECASE)
+PRODUCT = re.compile("_linear|nvjet|gemm", re.IGNORECASE)
 
 
 def profile_step(

@@ -8,7 +8,7 @@ import torch
 
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
-from drgrpo_kernels import attention, gate_up, library, linear, pointwise, sampling
+from drgrpo_kernels import attention, library, linear, pointwise, sampling, tiling
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import verify
 
@@ -21,15 +21,10 @@ def compute_dtype(model: Any) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def streams_weights(shape: Shape, architecture: str | None = None) -> bool:
-    """Whether few rows use our own products. They pay only where launches can overlap."""
+def fuses_products(shape: Shape, architecture: str | None = None) -> bool:
+    """Whether layers use our own products. They pay only where launches can overlap."""
     sizes = (shape.width, shape.mlp_width, shape.attention_width)
-    served = all(linear.serves(size, size, gated=size == shape.width) for size in sizes)
-    return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
-
-
-def fuses_gate_up(shape: Shape, architecture: str | None = None) -> bool:
-    served = gate_up.serves(shape.width, shape.mlp_width)
+    served = all(tiling.serves(size, size, gated=size == shape.width) for size in sizes)
     return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
 
 
@@ -40,15 +35,13 @@ def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
         pointwise.variant("rms_norm", shape.width),
         pointwise.variant("swiglu", shape.mlp_width),
     ]
-    if streams_weights(shape, architecture):
+    for rows in linear.TUNED_ROWS if fuses_products(shape, architecture) else ():
         variants += [
-            linear.variant(shape.width, shape.qkv_width, normed=True, biased=shape.qkv_bias),
-            linear.variant(shape.attention_width, shape.width, residual=True),
-            linear.variant(shape.width, shape.mlp_width, normed=True, gated=True),
-            linear.variant(shape.mlp_width, shape.width, residual=True),
+            linear.variant(rows, shape.width, shape.qkv_width, normed=True, biased=shape.qkv_bias),
+            linear.variant(rows, shape.attention_width, shape.width, residual=True),
+            linear.variant(rows, shape.width, shape.mlp_width, normed=True, gated=True),
+            linear.variant(rows, shape.mlp_width, shape.width, residual=True),
         ]
-    if fuses_gate_up(shape, architecture):
-        variants.append(gate_up.variant(shape.width, shape.mlp_width))
     return list(dict.fromkeys(variants))
 
 

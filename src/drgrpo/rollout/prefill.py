@@ -7,18 +7,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from drgrpo.model.attention import uses_flash
+from drgrpo.model.attention import packed_attention, uses_flash
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.packing import Packed, pack
 from drgrpo.rollout.cache import PROMPT_SLACK, Cache, power_of_two
 from drgrpo.rollout.graphs import Graphs
+from drgrpo.rollout.products import Products
+from drgrpo_kernels.attention import rotate
 
 TOKENS_AT_ONCE = 8192
 
 
 class Prefill:
-    def __init__(self, decoder: Decoder, cache: Cache, graphs: Graphs | None) -> None:
-        self._decoder, self._cache = decoder, cache
+    def __init__(
+        self, decoder: Decoder, products: Products, cache: Cache, graphs: Graphs | None
+    ) -> None:
+        self._decoder, self._products, self._cache = decoder, products, cache
         self._graphs = graphs if uses_flash(cache.keys) else None
         self._inputs: dict[tuple[int, ...], tuple[Packed, Tensor]] = {}
 
@@ -36,9 +40,18 @@ class Prefill:
             start += sum(map(len, prompts[run]))
 
     def _compute(self, packed: Packed, places: Tensor) -> None:
-        for layer, (keys, values) in enumerate(self._decoder.keys_and_values(packed)):
-            self._cache.prompt_keys[layer].index_copy_(1, places, keys.transpose(0, 1))
-            self._cache.prompt_values[layer].index_copy_(1, places, values.transpose(0, 1))
+        decoder, cache, shape = self._decoder, self._cache, self._decoder.shape
+        x, rope = decoder.embedding[packed.tokens], decoder.rope(packed.positions)
+        caches = zip(cache.prompt_keys, cache.prompt_values, strict=True)
+        for layer, (keys, values) in zip(decoder.layers, caches, strict=True):
+            heads = self._products.before_attention(x, layer).unflatten(1, (-1, shape.head_size))
+            turning, v = heads.tensor_split([-shape.kv_heads], 1)
+            q, k = rotate(turning, rope).to(x.dtype).tensor_split([shape.query_heads], 1)
+            keys.index_copy_(1, places, k.transpose(0, 1))
+            values.index_copy_(1, places, v.transpose(0, 1))
+            if layer is not decoder.layers[-1]:
+                attended = packed_attention(q, k, v, packed).flatten(1)
+                x = self._products.after_attention(x, attended, layer)
 
     def _replay(self, graphs: Graphs, packed: Packed, places: Tensor) -> None:
         """Launched one by one, these kernels would keep the GPU waiting for the host."""

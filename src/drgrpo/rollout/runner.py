@@ -25,7 +25,7 @@ class Runner:
     def __init__(self, step: Step) -> None:
         self._step, self.cache = step, step.cache
         self._graphs = Graphs() if self.cache.keys.is_cuda else None
-        self.prefill = Prefill(step.decoder, self.cache, self._graphs)
+        self.prefill = Prefill(step.decoder, step.products, self.cache, self._graphs)
 
     def decode(
         self, scheduler: Scheduler, settings: Sampling, on_progress: Callable[[int], None] | None

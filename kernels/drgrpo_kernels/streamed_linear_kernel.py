@@ -17,51 +17,25 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32
+from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from drgrpo_kernels import inbox, ptx
-from drgrpo_kernels.linear import CHUNK, MAX_ROWS, TILE_FEATURES
+from drgrpo_kernels.linear_base import LinearKernel
+from drgrpo_kernels.tiling import CHUNK, STREAMED_ROWS, TILE_FEATURES
 
 CHUNKS_IN_FLIGHT = 8
-TILE_SUMS_BYTES = 4 * MAX_ROWS * TILE_FEATURES
+TILE_SUMS_BYTES = 4 * STREAMED_ROWS * TILE_FEATURES
 
 
-class Kernel:
-    def __init__(
-        self,
-        hopper: bool,
-        inputs: int,
-        outputs: int,
-        tiles: int,
-        warps: int,
-        splits: int,
-        normed: bool,
-        biased: bool,
-        gated: bool,
-        residual: bool,
-    ) -> None:
-        self.hopper, self.inputs, self.outputs = hopper, inputs, outputs
-        self.tiles, self.warps, self.splits = tiles, warps, splits
-        self.normed, self.biased, self.gated, self.residual = normed, biased, gated, residual
-        self.halves = 1 + gated
-        self.weight_tiles = tiles * self.halves  # a gate's tile, then its up's
-        self.span = inputs // splits  # the columns of one block
+class Kernel(LinearKernel):
+    def __init__(self, hopper: bool, tiles: int, warps: int, splits: int, **product: int) -> None:
+        super().__init__(**product)
+        self.hopper, self.tiles, self.warps, self.splits = hopper, tiles, warps, splits
+        self.weight_tiles = tiles * self.halves
+        self.span = self.inputs // splits  # the columns of one block
         self.chunks = -(-self.span // CHUNK // warps)  # per warp
         self.pitch = 2 * self.span | 64  # bytes; an odd multiple of 64 keeps the banks apart
-
-    def arguments(self) -> tuple[Any, ...]:
-        count = cute.sym_int()
-        return (
-            ptx.argument(BFloat16, count, self.inputs),
-            ptx.argument(BFloat16, self.outputs * self.halves, self.inputs),
-            ptx.argument(BFloat16, self.inputs) if self.normed else None,
-            ptx.argument(BFloat16, self.outputs) if self.biased else None,
-            ptx.argument(BFloat16, count, self.outputs) if self.residual else None,
-            ptx.argument(BFloat16, count, self.outputs),
-            Float32(0),
-            Int32(0),
-        )
 
     @cute.jit
     def __call__(
@@ -76,7 +50,7 @@ class Kernel:
         overlap: Int32,
         stream: Any,
     ) -> None:
-        self.fused_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps).launch(
+        self.streamed_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps).launch(
             grid=[self.splits, -(-self.outputs // TILE_FEATURES // self.tiles), 1],
             block=[32 * self.warps, 1, 1],
             cluster=[self.splits, 1, 1] if self.splits > 1 else None,
@@ -87,7 +61,7 @@ class Kernel:
         )
 
     @cute.kernel
-    def fused_linear(
+    def streamed_linear(
         self,
         gX: cute.Tensor,
         gW: cute.Tensor,
@@ -140,7 +114,7 @@ class Kernel:
         if self.splits > 1:
             sSums = Int32(smem.allocate(TILE_SUMS_BYTES * self.splits, 16).toint())
         if self.normed:
-            sSquares = smem.allocate_tensor(Float32, cute.make_layout((MAX_ROWS, self.warps)))
+            sSquares = smem.allocate_tensor(Float32, cute.make_layout((STREAMED_ROWS, self.warps)))
         return sSums, sSquares
 
     def synchronise(self) -> None:
