@@ -7,7 +7,10 @@ comes from L1 or L2 after its first use. With few rows on Hopper, a row is split
 
 Bytes: each key and value once, 4 D bytes a token, in 16-byte loads straight into the registers of
 the product. That works because a dot product does not care in which order the dimensions come, so
-a lane may hold any of them as long as queries and keys agree. Below, g = lane / 4 and t = lane % 4.
+a lane may hold any of them as long as queries and keys agree. Values are loaded like keys and then
+transposed, because loading them as the product wants them takes twice the requests to L2.
+
+Below, g = lane / 4 and t = lane % 4.
 """
 
 from functools import reduce
@@ -109,7 +112,7 @@ class Kernel:
         tiles = cute.ceil_div(length, self.tile) + cute.ceil_div(last - first, self.tile)
 
         rK = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
-        rV = cute.make_rmem_tensor((self.tile // 4, self.size // 16), Uint32)
+        rV = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
         rO = cute.make_rmem_tensor((self.size // 16, 4), Float32)
         rSoftmax = cute.make_rmem_tensor(2, Float32)  # query g's maximum; our part of its sum
         valid = Int32(0)
@@ -161,34 +164,27 @@ class Kernel:
         keys, values, count = (ptx.select(shared, a, b) for a, b in zip(prompt, own, strict=True))
         begin = ptx.select(shared, tile, tile - prompt_tiles) * self.tile
 
-        def offset(key: Int32, dimension: Int32) -> Int64:
-            return Int64((cutlass.min(begin + key, count - 1) * self.size + dimension) * 2)
-
-        for i in range(self.tile // 8):
-            _fill(rK, i, self.load_as_key(keys + offset(8 * i + g, 8 * t)))
-        for i in range(self.tile // 4):
-            _fill(rV, i, self.load_as_value(values + offset(i // 2 * 8 + 2 * t + i % 2, 8 * g)))
+        tokens = [cutlass.min(begin + i + g, count - 1) for i in range(0, self.tile, 8)]
+        for registers, source in ((rK, keys), (rV, values)):
+            for i, token in enumerate(tokens):
+                _fill(registers, i, self.load_head(source + Int64(2 * (token * self.size + 8 * t))))
         return count - begin
 
-    def load_as_key(self, source: Int64, when: Any = True) -> list[Uint32]:
+    def load_head(self, source: Int64, when: Any = True) -> list[Uint32]:
         """Dimensions 8t to 8t + 7 of every 32, so RoPE's partners meet in one lane."""
         return [w for i in range(self.size // 32) for w in ptx.load(source + 64 * i, when=when)]
-
-    def load_as_value(self, source: Int64) -> list[Uint32]:
-        """Dimensions 8g to 8g + 7 of every 64."""
-        return [w for i in range(self.size // 64) for w in ptx.load(source + 128 * i)]
 
     def load_new_token(
         self, gQkv: cute.Tensor, gRope: cute.Tensor, row: Int32, head: Int32, g: Int32, t: Int32
     ) -> tuple[list[Uint32], ...]:
         """Query g and the key, both rotated, and the value."""
 
-        def at(which: Int32, dimension: Int32) -> Int64:
-            return ptx.address(gQkv, row, which * self.size + dimension)
+        def at(which: Int32) -> Int64:
+            return ptx.address(gQkv, row, which * self.size + 8 * t)
 
-        q = self.load_as_key(at(head * self.queries + g, 8 * t), when=g < self.queries)
-        k = self.load_as_key(at(self.query_heads + head, 8 * t))
-        v = self.load_as_value(at(self.query_heads + self.kv_heads + head, 8 * g))
+        q = self.load_head(at(head * self.queries + g), when=g < self.queries)
+        k = self.load_head(at(self.query_heads + head))
+        v = self.load_head(at(self.query_heads + self.kv_heads + head))
         columns = [i // 2 * 32 + 8 * t + i % 2 * 4 for i in range(self.size // 16)]
         rope = [x for c in columns for x in ptx.load(ptx.address(gRope, row, c), kind=Float32)]
         return _rotate(q, rope), _rotate(k, rope), v
@@ -196,10 +192,9 @@ class Kernel:
     def write_cache(
         self, gK: Any, gV: Any, place: Any, k: Any, v: Any, writer: Any, g: Int32, t: Int32
     ) -> None:
-        for i in range(self.size // 32):
-            ptx.store(ptx.address(gK, *place, 32 * i + 8 * t), k[4 * i :][:4], writer & (g == 0))
-        for i in range(self.size // 64):
-            ptx.store(ptx.address(gV, *place, 64 * i + 8 * g), v[4 * i :][:4], writer & (t == 0))
+        for cache, words in ((gK, k), (gV, v)):
+            for i in range(0, self.size // 8, 4):
+                ptx.store(ptx.address(cache, *place, 8 * (i + t)), words[i:][:4], writer & (g == 0))
 
     def scores(self, q: ptx.Words, k: ptx.Words) -> list[Float32]:
         """Query g against keys 2t and 2t + 1 of eight, in units of log2."""
@@ -214,14 +209,15 @@ class Kernel:
         """The new token is attended from registers, so no warp waits for the cache write."""
         rSoftmax[0] = ptx.select(owner, self.scores(q, k)[0], NEG_INF)
         rSoftmax[1] = ptx.select(owner & (t == 0), Float32(1), 0)
-        for i, word in enumerate(v):
-            low, high = ptx.unpack([ptx.select(owner, word, 0)])
-            _fill(rO, i, [low, low, high, high])
+        words = [ptx.transpose(ptx.select(owner, word, 0)) for word in v]
+        for i in range(self.size // 16):
+            _fill(rO, i, ptx.unpack(words[2 * i :][:2]))
 
     def attend_tile(
         self, q: Any, rK: Any, rV: Any, valid: Int32, rO: Any, rSoftmax: Any, t: Int32
     ) -> None:
-        """rO is transposed: word i of this lane's value dimensions, for queries 2t and 2t + 1."""
+        """rO is transposed: a lane has queries 2t and 2t + 1, and of every 32 dimensions the even
+        or, with odd g, the odd ones among 8 (g / 2) to 8 (g / 2) + 7."""
         scores = [
             ptx.select(8 * i + 2 * t + j < valid, score, NEG_INF)
             for i in range(self.tile // 8)
@@ -236,10 +232,9 @@ class Kernel:
         p = ptx.pack(weights)
         for i in range(self.size // 16):
             total = [value * decays[j % 2] for j, value in enumerate(_read(rO, i))]
-            for key in range(0, self.tile // 4, 4):
-                early = ptx.transpose_pairs(rV[key, i], rV[key + 1, i])
-                late = ptx.transpose_pairs(rV[key + 2, i], rV[key + 3, i])
-                total = ptx.mma(early + late, p[key // 2 :][:2], total)
+            for first in range(0, self.tile // 8, 2):
+                values = [ptx.transpose(rV[first + j // 2, 2 * i + j % 2]) for j in range(4)]
+                total = ptx.mma(values, p[first:][:2], total)
             _fill(rO, i, total)
 
     def share_partial(
@@ -261,7 +256,7 @@ class Kernel:
         for j in range(2):
             for i in range(0, self.size // 16, 2):
                 values = [rO[i, j], rO[i, j + 2], rO[i + 1, j], rO[i + 1, j + 2]]
-                send(2 * t + j, i // 4 * 64 + 8 * g + i % 4 * 2, values)
+                send(2 * t + j, 16 * i + 4 * g, values)
         softmax = ptx.select(t == 0, rSoftmax[0], ptx.across_lanes(add, rSoftmax[1], 4))
         send(g, self.size + t, [softmax])
         if clustered:
@@ -272,7 +267,7 @@ class Kernel:
     def merge_partials(
         self, sO: cute.Tensor, first: Int32, rank: Int32, thread: Int32, out: Int64, real: Any
     ) -> None:
-        """A thread makes four neighbouring outputs at a time."""
+        """A thread merges the even or the odd ones of eight outputs at a time."""
         threads, pieces = 32 * self.warps // self.blocks, self.block_queries * self.size // 4
         for begin in range(0, pieces, threads):
             piece = begin + thread % threads
@@ -293,7 +288,7 @@ class Kernel:
             query, scale = local * self.blocks + rank, ptx.reciprocal(total)
             ptx.store(
                 out + Int64(2 * (query * self.size + column)),
-                ptx.pack([value * scale for value in values]),
+                _interleave(ptx.pack([value * scale for value in values]), thread % 2 == 1),
                 real & (piece < pieces) & (query < self.queries),
             )
 
@@ -303,6 +298,12 @@ def _rotate(words: ptx.Words, rope: list[Float32]) -> list[Uint32]:
     low = [x[i] * rope[i] - x[half + i] * rope[half + i] for i in range(half)]
     high = [x[half + i] * rope[i] + x[i] * rope[half + i] for i in range(half)]
     return ptx.pack(low + high)
+
+
+def _interleave(words: ptx.Words, odd: Any) -> list[Uint32]:
+    """Two lanes hold the even and the odd ones of eight values, and get the first and last four."""
+    got = cute.arch.shuffle_sync_bfly(ptx.select(odd, words[0], words[1]), 1)
+    return ptx.transpose_pairs(ptx.select(odd, got, words[0]), ptx.select(odd, words[1], got))
 
 
 def _fill(registers: cute.Tensor, row: int, values: list[Any]) -> None:
