@@ -30,6 +30,7 @@ class Kernel:
     def __init__(self, hopper: bool, vocab_rows: int) -> None:
         self.hopper, self.vocab_rows = hopper, vocab_rows
         self.segments = -(-vocab_rows // SEGMENT)
+        self.row_blocks = -(-self.segments // SUMMARY_WARPS)
 
     def arguments(self) -> tuple[Any, ...]:
         count, records = cute.sym_int(), (cute.sym_int(), cute.sym_int())
@@ -66,7 +67,7 @@ class Kernel:
         count = gLogits.shape[0]
         shared = (gLogits, gCutoffs, gSummaries, vocab, temperature)
         self.summarise_logits(*shared).launch(
-            grid=[-(-self.segments // SUMMARY_WARPS), count, 1],
+            grid=[count, self.row_blocks, 1],
             block=[32 * SUMMARY_WARPS, 1, 1],
             use_pdl=self.hopper,
             stream=stream,
@@ -86,11 +87,17 @@ class Kernel:
     ) -> None:
         ptx.release_next_launch(self.hopper)
         ptx.await_previous_launch(self.hopper)
-        thread, (block, row, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
-        segment, lane = block * SUMMARY_WARPS + thread // 32, thread % 32
+        thread, (row, block, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+        # From the vocabulary's end, which the head wrote last and L2 still holds.
+        segment, lane = (self.row_blocks - 1 - block) * SUMMARY_WARPS + thread // 32, thread % 32
         starts = [segment * SEGMENT + 256 * i + 8 * lane for i in range(SEGMENT // 256)]
-        logits = _load_logits(gLogits, row, starts, vocab)
-        summary = _summarise(logits, gCutoffs[row], _inverse(temperature))
+        pieces = [ptx.load(ptx.address(gLogits, row, at), when=at < vocab) for at in starts]
+        cutoff, inverse = gCutoffs[row], _inverse(temperature)
+        summary = [Float32(0)] * 3
+        if ((segment + 1) * SEGMENT <= vocab) & (cutoff == NEG_INF):  # half the arithmetic
+            summary = _summarise([x for piece in pieces for x in ptx.unpack(piece)], None, inverse)
+        else:
+            summary = _summarise(_within(vocab, starts, pieces), cutoff, inverse)
         if (lane == 0) & (segment < self.segments):
             for i in cutlass.range_constexpr(3):
                 gSummaries[row, segment, i] = summary[i]
@@ -116,7 +123,8 @@ class Kernel:
         noise = _noise(gLanes[row, STREAM], last, thread, temperature)
         segment, log_total = self.pick_segment(gSummaries, row, thread, temperature, noise[8])
         start = segment * SEGMENT + 8 * thread
-        logits = _load_logits(gLogits, row, [start], vocab)
+        piece = ptx.load(ptx.address(gLogits, row, start), when=start < vocab)
+        logits = _within(vocab, [start], [piece])
         token, scaled = _pick_token(logits, start, gCutoffs[row], temperature, noise, thread)
 
         if (token // 8 == start // 8) & (live != 0):
@@ -151,9 +159,8 @@ def _inverse(temperature: Float32) -> Float32:
     return ptx.select(temperature > 0, 1.0 / temperature, 1.0)
 
 
-def _load_logits(gLogits: Any, row: Int32, starts: list[Int32], vocab: Int32) -> list[Float32]:
-    """Eight from each start, and minus infinity past the vocabulary."""
-    pieces = [ptx.load(ptx.address(gLogits, row, start), when=start < vocab) for start in starts]
+def _within(vocab: Int32, starts: list[Int32], pieces: list[Any]) -> list[Float32]:
+    """The eight logits of each piece, with minus infinity past the vocabulary."""
     return [
         ptx.select(vocab - start > i, logit, NEG_INF)
         for start, piece in zip(starts, pieces, strict=True)
@@ -161,12 +168,18 @@ def _load_logits(gLogits: Any, row: Int32, starts: list[Int32], vocab: Int32) ->
     ]
 
 
-def _summarise(logits: list[Float32], cutoff: Float32, inverse: Float32) -> list[Float32]:
+def _summarise(logits: list[Float32], cutoff: Float32 | None, inverse: Float32) -> list[Float32]:
     peak = ptx.across_lanes(ptx.maximum, reduce(ptx.maximum, logits, Float32(LOWEST_PEAK)))
     masses = [ptx.exp2((logit - peak) * (inverse * ptx.LOG2_E)) for logit in logits]
-    allowed = [ptx.select(x >= cutoff, mass, 0) for x, mass in zip(logits, masses, strict=True)]
-    sums = [ptx.across_lanes(add, reduce(add, terms)) for terms in (masses, allowed)]
-    return [peak] + [peak * inverse + cute.math.log(total) for total in sums]
+
+    def log_mass(terms: list[Float32]) -> Float32:
+        return peak * inverse + cute.math.log(ptx.across_lanes(add, reduce(add, terms)))
+
+    whole = log_mass(masses)
+    if cutoff is None:
+        return [peak, whole, whole]
+    pairs = zip(logits, masses, strict=True)
+    return [peak, whole, log_mass([ptx.select(x >= cutoff, mass, 0) for x, mass in pairs])]
 
 
 def _noise(stream: Int64, position: Int32, thread: Int32, temperature: Float32) -> list[Float32]:
