@@ -1,6 +1,6 @@
 """A model's weights in the fused layout that we compute with, and the forward pass over them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,6 @@ from drgrpo.model.attention import packed_attention
 from drgrpo.model.packing import Packed
 from drgrpo.model.shape import Shape
 from drgrpo_kernels.attention import rotate
-from drgrpo_kernels.pointwise import swiglu_reference
 
 # Each of our weights, and the transformers parameters stacked in it.
 LAYER_PARTS = {
@@ -63,11 +62,13 @@ class Layer(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + F.linear(attended.flatten(1), self.out)
-        gate_up = F.linear(self._norm(x, self.mlp_norm), self.gate_up)
+        normed = self._norm(x, self.mlp_norm)
+        # Two products: joining their gradients into one tensor would slow the SwiGLU's by half.
+        gate, up = (F.linear(normed, weight) for weight in self.gate_up.chunk(2))
         if torch.compiler.is_compiling():
             # Recomputing the SwiGLU, fused into its own gradient, saves a quarter of the memory.
-            return x + checkpoint(_project_down, gate_up, self.down, use_reentrant=False)
-        return x + _project_down(gate_up, self.down)
+            return x + checkpoint(_project_down, gate, up, self.down, use_reentrant=False)
+        return x + _project_down(gate, up, self.down)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.shape.norm_eps)
@@ -139,16 +140,6 @@ class Decoder(nn.Module):
             x = after(layer, *_varying(x, packed_attention(q, k, v, packed)))
         return F.rms_norm(x, self.final_norm.shape, self.final_norm, self.shape.norm_eps)
 
-    def keys_and_values(self, prompts: Packed) -> Iterator[tuple[Tensor, Tensor]]:
-        """Prefill: each layer's rotated keys and its values, [T, Hkv, D]."""
-        x = F.embedding(prompts.tokens, self.embedding)
-        rope = self.rope(prompts.positions)
-        for layer in self.layers:
-            q, k, v = layer.before_attention(x, rope, prompts.key_index)
-            yield k, v
-            if layer is not self.layers[-1]:
-                x = layer.after_attention(x, packed_attention(q, k, v, prompts))
-
     def _allocate(
         self,
         owner: nn.Module,
@@ -167,8 +158,8 @@ class Decoder(nn.Module):
             self._places[part] = weight, slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
 
-def _project_down(gate_up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(swiglu_reference(gate_up), down)
+def _project_down(gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(F.silu(gate) * up, down)
 
 
 def _check_covered(source: dict[str, Tensor], views: dict[str, Tensor]) -> None:
