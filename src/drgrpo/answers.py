@@ -15,8 +15,9 @@ MARKERS: dict[Marker, str] = {"hashes": "####", "boxed": "\\boxed", "tags": "<an
 LONGEST_ANSWER = 256  # characters
 
 _MARKER = re.compile(
-    r"(?P<hashes>#{4,}+(?! Step \d))|(?P<boxed>\\boxed ?\{)|(?P<tags><answer>)"
-    r"|(?P<phrase>\banswer(?: is\b|\*{0,2}:))",
+    r"(?=[#\\<a])"  # passes over other characters without trying each marker
+    r"(?:(?P<hashes>#{4,}+(?! Step \d))|(?P<boxed>\\boxed ?\{)|(?P<tags><answer>)"
+    r"|(?P<phrase>\banswer(?: is\b|\*{0,2}:)))",
     re.IGNORECASE,
 )
 _FRAC = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
@@ -59,8 +60,7 @@ def find_number(completion: str, marker: Marker | None = None) -> Fraction | Non
         # "#### Working" is a heading, but a box is an answer whatever it holds.
         if number is not None or kind in ("boxed", "tags"):
             return number
-    last = None if marker else deque(_NUMBER.finditer(_plain(completion)), maxlen=1)
-    return _value(last[0]) if last else None
+    return None if marker else _last_number(_plain(completion))
 
 
 def marked_text(completion: str, marker: Marker | None = None) -> str | None:
@@ -108,6 +108,14 @@ def _opening_number(span: str) -> Fraction | None:
     span = _LEAD_IN.sub("", span, count=1)
     match = _NUMBER.match(span)
     return None if match and _GOES_ON.match(span, match.end()) else _value(match)
+
+
+def _last_number(text: str) -> Fraction | None:
+    """A number holds no space, so it lies in the last word that has a digit."""
+    last_digit = max(map(text.rfind, "0123456789"))
+    if last_digit < 0:
+        return None
+    return _value(deque(_NUMBER.finditer(text, text.rfind(" ", 0, last_digit) + 1), maxlen=1)[0])
 
 
 def _value(match: re.Match[str] | None) -> Fraction | None:
