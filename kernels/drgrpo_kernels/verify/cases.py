@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drgrpo_kernels import attention, linear, pointwise, sampling
+from drgrpo_kernels import attention, linear, lookup, pointwise, sampling
 from drgrpo_kernels.library import Variant
 
 TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -47,6 +47,7 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     if variant.kernel.endswith("linear"):
         return _linear_cases(variant, **parameters)
     makers: dict[str, Callable[..., list[Case]]] = {
+        "lookup": _lookup_cases,
         "rms_norm": _rms_norm_cases,
         "sampling": _sampling_cases,
         "swiglu": _swiglu_cases,
@@ -123,6 +124,17 @@ def _linear_cases(
         Case(f"{name}, {count} rows", op, linear.reference, partial(arguments, count=count))
         for count in counts
     ]
+
+
+def _lookup_cases(width: int, head_size: int) -> list[Case]:
+    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
+        rows = torch.stack([draw.order(count) for _ in range(5)], 1).int()
+        lanes = torch.stack([draw.order(count) for _ in range(3)], 1)
+        table, rope = (draw.normal(n, head_size).float() for n in (2 * count - 1, count))
+        return draw.normal(count, width), table, rows, lanes, rope
+
+    op, reference = lookup.look_up, lookup.reference
+    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (67, 1)]
 
 
 def _rms_norm_cases(width: int) -> list[Case]:

@@ -8,7 +8,7 @@ import torch
 
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
-from drgrpo_kernels import attention, library, linear, pointwise, sampling, tiling
+from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampling, tiling
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import verify
 
@@ -32,6 +32,7 @@ def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
     variants = [
         *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size),
         sampling.variant(shape.vocab_rows),
+        lookup.variant(shape.width, shape.head_size),
         pointwise.variant("rms_norm", shape.width),
         pointwise.variant("swiglu", shape.mlp_width),
     ]

@@ -9,9 +9,7 @@ from drgrpo.model.decoder import Decoder
 from drgrpo.rollout.cache import Cache
 from drgrpo.rollout.products import Products
 from drgrpo.rollout.sampling import Sampling
-from drgrpo_kernels import attention, sampling
-from drgrpo_kernels.attention import LAST, PROMPT_LENGTH
-from drgrpo_kernels.sampling import TOKEN
+from drgrpo_kernels import attention, lookup, sampling
 
 NO_TOKEN = -1
 
@@ -30,9 +28,10 @@ class Step:
         self.no_cutoffs = torch.full((capacity.slots,), -torch.inf, device=device)
 
         self.products = Products(decoder.shape, cute)
+        self.look_up = lookup.look_up if cute else lookup.reference
         self.sample = sampling.sample if cute else sampling.reference
         if cute:
-            # Overlap is safe: a step opens with plain launches, which wait for all before them.
+            # Overlap is safe: a step opens with the look-up, which waits for all before it.
             self.attention = partial(attention.decode_attention, overlap=True)
         else:
             bound = capacity.longest_prompt if device.type == "cuda" else None
@@ -41,8 +40,8 @@ class Step:
     def __call__(self, count: int, settings: Sampling) -> None:
         cache, decoder, products = self.cache, self.decoder, self.products
         rows, lanes = cache.rows[:count], cache.lanes[:count]
-        rope = self.rope.index_select(0, rows[:, PROMPT_LENGTH] + rows[:, LAST])
-        x = decoder.embedding[lanes[:, TOKEN]]
+        rope = self.rope.new_empty(count, self.rope.shape[1])
+        x = self.look_up(decoder.embedding, self.rope, rows, lanes, rope)
 
         caches = zip(cache.prompt_keys, cache.prompt_values, cache.keys, cache.values, strict=True)
         for layer, stored in zip(decoder.layers, caches, strict=True):
