@@ -75,8 +75,11 @@ class Updater:
             for number, minibatch in enumerate(minibatches):
                 if epoch or number:
                     self.policy.load(self.model)
-                self.gradient.zero_()
-                seen += [(batch, self._backward(batch)) for batch in minibatch]
+                if not minibatch:
+                    self.gradient.zero_()
+                seen += [
+                    (batch, self._backward(batch, batch is minibatch[0])) for batch in minibatch
+                ]
                 norms.append(self._descend())
 
         return self._measure(seen) | {
@@ -124,8 +127,8 @@ class Updater:
                     inputs = _head_inputs(self.reference, batch)
                     batch.reference_logprobs = self.head.logprobs(*inputs)
 
-    def _backward(self, batch: MicroBatch) -> Scored:
-        """Adds the micro-batch's gradient to the masters', in fp32."""
+    def _backward(self, batch: MicroBatch, first: bool) -> Scored:
+        """Adds the micro-batch's gradient to the masters', in fp32. The first replaces theirs."""
         with torch.enable_grad():
             inputs = _head_inputs(self.policy, batch)
             scored = self.head.backward(*inputs, partial(self._loss, batch))
@@ -133,7 +136,8 @@ class Updater:
             batch.old_logprobs = scored.logprobs
         grads = self.policy.views(grad=True)
         sums = [master.grad for master in self.masters.values() if master.grad is not None]
-        torch._foreach_add_(sums, [grads[name] for name in self.masters])
+        combine = torch._foreach_copy_ if first else torch._foreach_add_
+        combine(sums, [grads[name] for name in self.masters])
         self.policy.zero_grad()
         return scored
 
