@@ -1,9 +1,9 @@
-# The run behind results/reference/: SmolLM2-360M-Instruct on GSM8K, and every timing.
-#     snakemake --cores 1 reproduce --configfile examples/reference.yaml
+# The runs behind results/reference/: SmolLM2-360M-Instruct on GSM8K, and every timing.
+# docs/learning.md and docs/performance.md have the commands.
 preset: gpu
 run: smollm2
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-steps: 160
+steps: 250
 dataset:
   validation_size: 1024
 prompt:
@@ -16,8 +16,8 @@ update:
   learning_rate: 2.0e-5
   schedule: linear
 train:
-  validate_every: 20
-  checkpoint_every: 200
+  validate_every: 25
+  checkpoint_every: 250
 bench:
   workloads: [small, wide, ragged, capped]
   ladder: full
