@@ -33,6 +33,11 @@ def before_step(number, action):
         yield begun
 
 
+def upgrade(monkeypatch):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.stem == "objective"))
+
+
 def saved():
     return sorted(Path().glob("results/python/checkpoints/*/*"))
 
@@ -171,14 +176,33 @@ def test_another_runs_checkpoint_is_named_and_left_alone(
         "code": {},
     }[what]
     if what == "code":
-        read = Path.read_bytes
-        monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.stem == "objective"))
+        upgrade(monkeypatch)
+    else:
+        changes["train.resume_after_upgrade"] = True  # which must excuse nothing else
 
     with caplog.at_level(logging.WARNING), before_step(None, None) as begun:
         tiny_run(**changes, **{"train.max_minutes": 1e-9})
     assert begun == [1]
-    assert f"which differs in: {what}\n" in caplog.text
+    ending = ". To carry on from it" if what == "code" else "\n"
+    assert f"which differs in: {what}{ending}" in caplog.text
     assert saved() == [theirs]
+
+
+def test_a_run_can_carry_on_after_an_upgrade(tiny_run, stop_at, monkeypatch, outputs, unbroken):
+    stop_at(3)
+    theirs = saved()
+    old_code = json.loads((theirs[-1] / "state.json").read_text())["identity"]["code"]
+    upgrade(monkeypatch)
+    stopping = before_step(5, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with stopping as begun, pytest.raises(UserError, match="Stopped"):
+        tiny_run(**{"train.resume_after_upgrade": True})
+    assert begun == [4, 5]
+    ours = max(saved(), key=lambda folder: folder.name)
+    assert json.loads((ours / "state.json").read_text())["earlier_code"] == [old_code]
+
+    tiny_run()
+    assert outputs(Path.cwd()) == outputs(unbroken)
+    assert saved() == theirs
 
 
 def test_a_newer_format_is_refused_and_kept(tiny_run, stop_at):

@@ -38,4 +38,5 @@ class TrainConfig(Section):
     validate_every: PositiveInt = 25
     checkpoint_every: PositiveInt = 100
     keep_checkpoints: PositiveInt = 2
+    resume_after_upgrade: bool = False
     max_minutes: PositiveFloat | None = None

@@ -23,6 +23,7 @@ from drgrpo.errors import UserError
 
 FORMAT = 1
 WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+ADVICE = ". To carry on from it, stop and set train.resume_after_upgrade to true."
 log = logging.getLogger(__name__)
 
 
@@ -33,6 +34,7 @@ class Checkpoints:
         self.identity, self.keep = identity, keep
         key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         self.folder = root / key[:16]
+        self.earlier_code: list[str] = []  # the hashes of other code that made some of the steps
 
     def save(
         self,
@@ -49,24 +51,28 @@ class Checkpoints:
         with whole_folder(self.folder / f"step-{state['step']:08d}") as folder:
             save_model(model, tokenizer, folder)
             save_file(moments, folder / OPTIMIZER)
-            stamped = {"format": FORMAT, "identity": self.identity} | state
-            (folder / STATE).write_text(json.dumps(stamped))
+            stamped = {
+                "format": FORMAT,
+                "identity": self.identity,
+                "earlier_code": self.earlier_code,
+            }
+            (folder / STATE).write_text(json.dumps(stamped | state))
         for old in self.saved()[: -self.keep]:
             shutil.rmtree(old)
 
-    def latest(self) -> Path | None:
-        """The newest checkpoint that is whole. Deletes any newer one that is not."""
+    def latest(self, after_upgrade: bool = False) -> Path | None:
+        """The newest checkpoint that is whole. Deletes any newer one of ours that is not.
+
+        With none of ours, `after_upgrade` accepts one that differs in our own code alone.
+        """
         for folder in reversed(self.saved()):
             try:
-                _read_state(folder)
-                for name in (WEIGHTS, OPTIMIZER):
-                    safe_open(folder / name, "pt")  # checks the file's length against its header
+                self.earlier_code = _read_whole(folder).get("earlier_code", [])
                 return folder
             except (FileNotFoundError, json.JSONDecodeError, SafetensorError) as error:
                 log.warning("Discarding the damaged checkpoint %s: %s", folder, error)
                 shutil.rmtree(folder)
-        self._mention_others()
-        return None
+        return self._latest_of_others(after_upgrade)
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -74,14 +80,22 @@ class Checkpoints:
     def saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
 
-    def _mention_others(self) -> None:
-        newest = {path.parent: path for path in sorted(self.folder.parent.glob("*/step-*"))}
-        for other, folder in newest.items():
-            with suppress(OSError, ValueError, KeyError):
-                theirs = _read_state(folder)["identity"]
+    def _latest_of_others(self, after_upgrade: bool) -> Path | None:
+        refusals: dict[Path, str] = {}
+        for folder in sorted(self.folder.parent.glob("*/step-*"), key=lambda path: path.name)[::-1]:
+            with suppress(OSError, ValueError, KeyError, SafetensorError):
+                state = _read_whole(folder)
+                theirs = state["identity"]
                 keys = theirs.keys() | self.identity.keys()
                 changed = sorted(key for key in keys if theirs.get(key) != self.identity.get(key))
-                log.warning("Not resuming from %s, which differs in: %s", other, ", ".join(changed))
+                if changed == ["code"] and after_upgrade:
+                    self.earlier_code = [*state.get("earlier_code", []), theirs["code"]]
+                    return folder
+                advice = ADVICE if changed == ["code"] else ""
+                refusals[folder.parent] = ", ".join(changed) + advice
+        for other, reason in refusals.items():
+            log.warning("Not resuming from %s, which differs in: %s", other, reason)
+        return None
 
 
 def restore(
@@ -146,6 +160,13 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _read_whole(folder: Path) -> dict[str, Any]:
+    state = _read_state(folder)
+    for name in (WEIGHTS, OPTIMIZER):
+        safe_open(folder / name, "pt")  # checks the file's length against its header
+    return state
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

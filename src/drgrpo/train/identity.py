@@ -12,11 +12,12 @@ from drgrpo.config.load import flatten
 from drgrpo.train.loop import Trainer
 
 SETTINGS = {"steps", "seed", "kernels", "prompt", "reward", "rollout", "update", "train"}
-# These are the remedies for a full disk, a full GPU and too little time, so they may change.
+# These mend a full disk, a full GPU, too little time or new code, so they may change.
 FREE = {
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.max_minutes",
+    "train.resume_after_upgrade",
     "update.micro_batch_tokens",
 }
 VALIDATION = ["evaluate/rows.py", "evaluate/sampling.py"]

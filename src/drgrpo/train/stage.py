@@ -39,6 +39,8 @@ def train(config: Config, tracker: Tracker | None) -> Outcome:
         details |= {"validation_before": accuracies[0], "validation_after": accuracies[-1]}
     if config.reward.functions:
         details["reward_code_hash"] = scorer.fingerprint  # as loaded, whatever was edited since
+    if checkpoints.earlier_code:
+        details["earlier_code"] = checkpoints.earlier_code
     return Outcome(details=details, scratch=[checkpoints.folder])
 
 
@@ -75,7 +77,8 @@ class Run:
     def start(self) -> None:
         trainer = self.trainer
         log.info("Using update.micro_batch_tokens=%d", trainer.updater.micro_batch_tokens)
-        (latest,) = ranks.gather([self.checkpoints.latest()] if ranks.index() == 0 else [])
+        upgraded = self.config.train.resume_after_upgrade
+        (latest,) = ranks.gather([self.checkpoints.latest(upgraded)] if ranks.index() == 0 else [])
         if latest is not None:
             log.info("Resuming from %s", latest)
             state = restore(latest, trainer.model, trainer.updater.optimizer)

@@ -118,7 +118,11 @@ STAGES = {
             "drgrpo/train",
             "drgrpo/user_rewards.py",
         ),
-        except_for=("train.checkpoint_every", "train.keep_checkpoints"),
+        except_for=(
+            "train.checkpoint_every",
+            "train.keep_checkpoints",
+            "train.resume_after_upgrade",
+        ),
     ),
     "evaluate": Stage(
         "Score the model on the test split, before and after training.",
