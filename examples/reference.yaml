@@ -3,7 +3,7 @@
 preset: gpu
 run: smollm2
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-steps: 250
+steps: 240
 dataset:
   validation_size: 1024
 prompt:
@@ -16,8 +16,8 @@ update:
   learning_rate: 2.0e-5
   schedule: linear
 train:
-  validate_every: 25
-  checkpoint_every: 250
+  validate_every: 30
+  checkpoint_every: 240
 bench:
   workloads: [small, wide, ragged, capped]
   ladder: full
