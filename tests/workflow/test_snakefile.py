@@ -45,6 +45,13 @@ def test_only_what_a_change_affects_runs_again_with_or_without_metadata(ran):
     assert ran() == {"report"}
 
 
+def test_the_report_and_the_upload_wait_for_what_is_asked_for_with_them(ran, snakemake):
+    planned = snakemake("--dry-run", "publish", "reproduce", *SETTINGS)
+    assert "rule publish:\n    input: results/r/report/.done-" in planned
+    assert ran("report", "compare_peers") == {*ALL, "compare_peers"}
+    assert ran() == set(), "the report already holds the peers"
+
+
 def test_an_edit_reruns_its_stage_and_a_touch_nothing(ran, snakemake):
     source = snakemake.checkout / "src/drgrpo/data/generate.py"
     assert ran("prepare_data") == {"prepare_data"}

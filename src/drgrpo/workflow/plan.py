@@ -18,9 +18,8 @@ class Plan:
     """The run that was configured, and the runs of its sweep and its ablation."""
 
     def __init__(self, overrides: Mapping[str, Any], workflow: Any) -> None:
-        targets = workflow.dag_settings.targets if workflow.dag_settings else ()
         with _without_traceback():
-            self.run = Run(overrides, targets)
+            self.run = Run(overrides, _targets())
             self.jobs = {
                 (job.config.run, job.name): job
                 for last in self.run.values()
@@ -65,6 +64,15 @@ class Plan:
             if self[name].is_current:
                 lines.append(f"  {name:9} {self[name].folder / 'summary.csv'}")
         return "\n".join(lines)
+
+
+def _targets() -> list[str]:
+    """From the command line, as Snakemake tells a workflow only after its rules are defined."""
+    from snakemake.cli import get_argument_parser
+
+    if "snakemake" not in Path(sys.argv[0]).parts[-2:]:  # another program, through the API
+        return []
+    return list(get_argument_parser().parse_known_args(sys.argv[1:])[0].targets or ())
 
 
 def _withdraw_false_stamps(job: Job) -> None:
