@@ -129,11 +129,15 @@ def publish(run: RunName) -> None:
 def keep(
     run: RunName,
     to: Annotated[Path, typer.Option(help="Where the copy goes.")] = RESULTS / REFERENCE_RUN,
+    included: Annotated[
+        list[str] | None,
+        typer.Option("--with", help="An export in there whose figures headline.csv also lists."),
+    ] = None,
 ) -> None:
     """Copy a run's small records to where they can be committed."""
     from drgrpo.report.export import export
 
-    print(*export(find_run(run), to), sep="\n")
+    print(*export(find_run(run), to, included or ()), sep="\n")
 
 
 def main() -> None:

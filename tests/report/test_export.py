@@ -12,8 +12,10 @@ from drgrpo.report.audit import audit, examine
 from drgrpo.report.export import export
 from drgrpo.report.files import hash_folder, read_rows
 from drgrpo.report.redact import without_question
+from drgrpo.results import Figure, Outcome
 
 REFERENCE = Path("results/reference")
+NEWER = Figure(measure="rollout", workload="small", system="drgrpo", value=0.125, unit="ms")
 
 
 @pytest.fixture
@@ -88,6 +90,33 @@ def test_a_new_export_replaces_the_old_and_leaves_other_files_alone(run, quick):
     assert not audit(REFERENCE)
     assert not (REFERENCE / "microbench").exists()
     assert (REFERENCE / "notes.txt").read_text() == "mine"
+
+
+def test_the_headline_gathers_included_exports_and_the_audit_covers_them(run, made_up, quick):
+    export(run, REFERENCE / "earlier")
+    for stage in ("report", "microbench", "time_fused"):
+        shutil.rmtree(run / stage)
+    made_up.stage("time_fused", Outcome(figures=[NEWER]))
+    export(run, REFERENCE, ["earlier"])
+
+    assert not audit(REFERENCE)
+    lines = (REFERENCE / "headline.csv").read_text().splitlines()
+    assert any(line.startswith("attention,") for line in lines), "only the earlier run has these"
+    (ours,) = [line for line in lines if line.startswith("rollout,small,drgrpo,")]
+    assert ",0.125," in ours
+    (REFERENCE / "earlier/train/metrics.jsonl").write_text("")
+    assert audit(REFERENCE)[0].startswith("earlier: train/metrics.jsonl differs")
+    with pytest.raises(UserError, match="earlier fails its audit"):
+        export(run, REFERENCE, ["earlier"])
+
+
+@pytest.mark.parametrize("name", ["absent", "..", "", "../reference"])
+def test_only_an_export_inside_the_destination_can_be_included(run, quick, name):
+    export(run)
+    before = hash_folder(REFERENCE)
+    with pytest.raises(UserError, match="holds no export named"):
+        export(run, REFERENCE, [name])
+    assert hash_folder(REFERENCE) == before
 
 
 def test_a_refused_export_changes_nothing(run, made_up, quick):

@@ -7,7 +7,8 @@ from pathlib import Path
 from drgrpo.errors import UserError
 from drgrpo.report import recompute
 from drgrpo.report.files import files_under, sha256
-from drgrpo.report.manifest import Manifest, read_manifest
+from drgrpo.report.headline import HEADLINE
+from drgrpo.report.manifest import Manifest, read_manifest, with_included
 from drgrpo.report.records import (
     RECORD,
     Record,
@@ -42,7 +43,12 @@ def examine(run_folder: Path) -> Findings:
         findings.faults += _check_inputs(run_folder, record, records)
         findings.faults += recompute.check_stage(run_folder / stage, record)
         findings.notes += _describe(run_folder, record, manifest)
-    findings.faults += recompute.check_headline(run_folder, records)
+    findings.faults += recompute.check_headline(run_folder, f"report/{HEADLINE}", records)
+    every = with_included(records, run_folder, manifest.included)
+    findings.faults += recompute.check_headline(run_folder, HEADLINE, every)
+    for name in manifest.included:
+        findings.faults += [f"{name}: {fault}" for fault in audit(run_folder / name)]
+        findings.notes.append(f"{name}: an included export, checked in the same way")
     findings.faults = list(dict.fromkeys(findings.faults))
     findings.notes += describe_export(manifest)
     return findings

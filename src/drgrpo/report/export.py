@@ -4,6 +4,7 @@ import json
 import lzma
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,7 @@ from drgrpo.errors import UserError
 from drgrpo.report.audit import audit, describe_export
 from drgrpo.report.files import hash_folder, read_rows, sha256, write_atomically
 from drgrpo.report.headline import HEADLINE, headline_csv
-from drgrpo.report.manifest import MANIFEST, Manifest, read_manifest
+from drgrpo.report.manifest import MANIFEST, Manifest, read_manifest, with_included
 from drgrpo.report.page import render
 from drgrpo.report.records import RECORD, Record, read_run
 from drgrpo.report.redact import without_question
@@ -25,23 +26,33 @@ QUOTE_QUESTIONS = ("train/samples.jsonl", "evaluate/before.jsonl", "evaluate/aft
 PAGE_COMPLETIONS = (100, 20, 0)  # the page holds the most of these that it has room for
 
 
-def export(run_folder: Path, destination: Path = Path("results/reference")) -> list[str]:
-    """Replaces an earlier export, once the new one has passed its audit. Returns lines to print."""
+def export(
+    run_folder: Path, destination: Path = Path("results/reference"), included: Sequence[str] = ()
+) -> list[str]:
+    """Replaces an earlier export, once the new one has passed its audit. Returns lines to print.
+
+    `included` names exports inside the destination, whose figures follow the run's own.
+    """
     run_folder, destination = Path(run_folder), Path(destination)
     if (run_folder / MANIFEST).exists():
         raise UserError(f"{run_folder} is an export already: name a run's folder, results/RUN.")
     records = read_run(run_folder)
+    every = with_included(records, destination, list(included))
+    for name in included:
+        if faults := audit(destination / name):
+            raise UserError(f"{name} fails its audit, so nothing was exported: {faults[0]}")
     with TemporaryDirectory() as scratch:
         draft, manifest = Path(scratch), Manifest()
         for stage, record in records.items():
             _write(draft / stage / RECORD, (run_folder / stage / RECORD).read_bytes())
             for name, recorded in record.outputs.items():
                 _take(run_folder, f"{stage}/{name}", recorded, draft, manifest)
-        write_atomically(draft / HEADLINE, headline_csv(records))
         manifest.write(draft)
         if faults := audit(draft):
             raise UserError(f"{run_folder} fails its audit, so nothing was exported: {faults[0]}")
         _write_page(draft, records)
+        manifest.included = list(included)
+        write_atomically(draft / HEADLINE, headline_csv(every))
         manifest.files = hash_folder(draft)
         del manifest.files[MANIFEST]
         manifest.write(draft)

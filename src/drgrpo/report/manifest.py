@@ -1,13 +1,14 @@
 """export.json: how an export differs from the run that it was made from."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from drgrpo.errors import UserError
 from drgrpo.report.files import write_atomically
-from drgrpo.report.records import FORMAT, read_versioned, seal_of
+from drgrpo.report.records import FORMAT, Record, read_run, read_versioned, seal_of
 
 MANIFEST = "export.json"
 
@@ -19,11 +20,24 @@ class Manifest(BaseModel):
     files: dict[str, str] = {}
     rewritten: dict[str, str] = {}
     left_out: dict[str, str] = {}
+    included: list[str] = []  # exports inside this one, whose figures its headline.csv also lists
 
     def write(self, folder: Path) -> None:
         stored = self.model_dump()
         stored["seal"] = seal_of(stored)
         write_atomically(folder / MANIFEST, json.dumps(stored, indent=1) + "\n")
+
+
+def with_included(
+    records: Mapping[str, Record], folder: Path, names: list[str]
+) -> dict[str, Record]:
+    """An export's own records, then those of the exports that it includes."""
+    found = dict(records)
+    for name in names:
+        if name not in {path.parent.name for path in folder.glob(f"*/{MANIFEST}")}:
+            raise UserError(f"{folder} holds no export named {name}: keep that run there first.")
+        found |= {f"{name}/{stage}": record for stage, record in read_run(folder / name).items()}
+    return found
 
 
 def read_manifest(folder: Path) -> Manifest:

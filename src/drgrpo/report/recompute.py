@@ -12,7 +12,7 @@ from typing import Any
 from drgrpo.evaluate.rows import regrade
 from drgrpo.evaluate.scores import summarise
 from drgrpo.report.files import read_rows
-from drgrpo.report.headline import HEADLINE, headline_csv
+from drgrpo.report.headline import headline_csv
 from drgrpo.report.records import Record
 from drgrpo.results import Figure
 
@@ -30,18 +30,15 @@ def check_stage(folder: Path, record: Record) -> list[str]:
     return [f"{record.stage}: {fault}" for fault in faults]
 
 
-def check_headline(run_folder: Path, records: Mapping[str, Record]) -> list[str]:
-    """An export has a second copy at its top."""
+def check_headline(run_folder: Path, name: str, records: Mapping[str, Record]) -> list[str]:
+    if not (run_folder / name).exists():
+        return []
+    lines = (run_folder / name).read_text(encoding="utf-8", errors="replace").splitlines()
     expected = headline_csv(records).splitlines()
-    faults = []
-    for name in (f"report/{HEADLINE}", HEADLINE):
-        if (path := run_folder / name).exists():
-            lines = path.read_text(encoding="utf-8", errors="replace").splitlines()
-            for number, (found, wanted) in enumerate(zip_longest(lines, expected), 1):
-                if found != wanted:
-                    faults.append(f"{name} line {number} is {found!r}; the records give {wanted!r}")
-                    break
-    return faults
+    for number, (found, wanted) in enumerate(zip_longest(lines, expected), 1):
+        if found != wanted:
+            return [f"{name} line {number} is {found!r}; the records give {wanted!r}"]
+    return []
 
 
 def _medians(record: Record) -> Iterator[str]:
