@@ -7,6 +7,7 @@ import pytest
 from drgrpo.errors import UserError
 from drgrpo.report.audit import audit, examine
 from drgrpo.report.files import sha256
+from drgrpo.report.manifest import read_manifest
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 
@@ -112,6 +113,7 @@ def test_a_folder_with_no_run_does_not_pass(tmp_path):
         audit(tmp_path)
 
 
-@pytest.mark.parametrize("folder", [REFERENCE, REFERENCE / "seed1"], ids=["seed 0", "seed 1"])
-def test_the_committed_reference_passes(folder):
-    assert audit(folder) == []
+def test_the_committed_reference_passes_with_every_export_in_it():
+    inside = {path.parent.name for path in REFERENCE.glob("*/export.json")}
+    assert set(read_manifest(REFERENCE).included) == inside
+    assert audit(REFERENCE) == []
