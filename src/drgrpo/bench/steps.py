@@ -14,6 +14,7 @@ from drgrpo.bench.jobs import Job, Measure, Result
 from drgrpo.bench.rollouts import repeat
 from drgrpo.results import Figure
 from drgrpo.rollout import Engine
+from drgrpo.rollout.text import completion_texts
 from drgrpo.train.update import Updater
 
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
@@ -40,7 +41,7 @@ def drgrpo_step(job: Job) -> Measure:
             ignore_eos=True,
         )
         sampled = clock()
-        rewards = torch.tensor(mixed_rewards(tokenizer.batch_decode(rollout.tokens.tolist())))
+        rewards = torch.tensor(mixed_rewards(completion_texts(rollout, tokenizer)))
         rewarded = clock()
         metrics = updater.step(task.prompts, rollout, rewards.view(-1, task.group_size))
         return {

@@ -8,7 +8,8 @@ from drgrpo.data import Problem
 from drgrpo.evaluate.rows import FORMAT, regrade
 from drgrpo.progress import progress
 from drgrpo.prompts import encode_prompts
-from drgrpo.rollout import Engine, Rollout
+from drgrpo.rollout import Engine
+from drgrpo.rollout.text import completion_texts
 
 
 def answer(
@@ -21,7 +22,7 @@ def answer(
     ends = zip(rollout.lengths.tolist(), rollout.finished.tolist(), strict=True)
     rows: list[dict[str, Any]] = []
     for problem, text, (length, finished) in zip(
-        problems, _texts(rollout, tokenizer), ends, strict=True
+        problems, completion_texts(rollout, tokenizer), ends, strict=True
     ):
         row = {
             "format": FORMAT,
@@ -55,13 +56,5 @@ def sample(
             seed=config.seed,
             on_progress=advance,
         )
-    texts = _texts(rollout, tokenizer)
+    texts = completion_texts(rollout, tokenizer)
     return [texts[start : start + count] for start in range(0, len(texts), count)]
-
-
-def _texts(rollout: Rollout, tokenizer: Any) -> list[str]:
-    lengths = rollout.lengths - rollout.finished.long()  # an EOS need not be a special token
-    return [
-        tokenizer.decode(tokens[:length].tolist(), skip_special_tokens=True)
-        for tokens, length in zip(rollout.tokens.cpu(), lengths.tolist(), strict=True)
-    ]

@@ -15,6 +15,7 @@ from drgrpo.model.loading import default_device, eos_ids, load_model, load_token
 from drgrpo.prompts import encode_prompts, prompt_text
 from drgrpo.rewards import Rewards
 from drgrpo.rollout import Engine, Rollout
+from drgrpo.rollout.text import completion_texts, token_lists
 from drgrpo.train import ranks
 from drgrpo.train.metrics import Graded, mixed_groups, summarise
 from drgrpo.train.order import Order
@@ -63,10 +64,9 @@ class Trainer:
             top_p=settings.top_p,
             first_row=ranks.index() * len(mine) * settings.group_size,
         )
-        lengths = rollout.lengths.tolist()  # waits for the GPU
         rolled_out = time.perf_counter()
 
-        graded = self._grade([self.problems[index] for index in mine], rollout, lengths, step)
+        graded = self._grade([self.problems[index] for index in mine], rollout, step)
         rewards = torch.tensor([row.reward for row in graded]).view(len(mine), -1)
         rewarded = time.perf_counter()
 
@@ -90,16 +90,11 @@ class Trainer:
             rows = answer(self.engine, self.tokenizer, mine, config, config.rollout.max_new_tokens)
         return statistics.fmean(ranks.gather([row[config.reward.grading] for row in rows]))
 
-    def _grade(
-        self, problems: list[Problem], rollout: Rollout, lengths: list[int], step: int
-    ) -> list[Graded]:
+    def _grade(self, problems: list[Problem], rollout: Rollout, step: int) -> list[Graded]:
         config = self.config
         problems = [problem for problem in problems for _ in range(config.rollout.group_size)]
-        ids = [row[:length] for row, length in zip(rollout.tokens.tolist(), lengths, strict=True)]
-        finished = rollout.finished.tolist()
-        # An EOS need not be a special token.
-        spoken = [row[:-1] if ended else row for row, ended in zip(ids, finished, strict=True)]
-        texts = self.tokenizer.batch_decode(spoken, skip_special_tokens=True)
+        ids, finished = token_lists(rollout), rollout.finished.tolist()
+        texts = completion_texts(rollout, self.tokenizer)
         asked = [prompt_text(problem, config.prompt) for problem in problems]
         scores = self.rewards(
             problems, asked, texts, ids, finished, step=step - 1, steps=config.steps
@@ -109,7 +104,7 @@ class Trainer:
                 question=problem.question,
                 answer=problem.answer,
                 completion=texts[row],
-                tokens=lengths[row],
+                tokens=len(ids[row]),
                 finished=finished[row],
                 correct=scores.correct[row],
                 reward=scores.total[row],
