@@ -47,8 +47,10 @@ class Updater:
         # Every .grad is a view of this buffer, so ranks add their gradients in one call.
         sizes = [master.numel() for master in self.masters.values()]
         self.gradient = torch.zeros(sum(sizes), dtype=model.dtype, device=model.device)
+        self.sums: list[Tensor] = []
         for master, part in zip(self.masters.values(), self.gradient.split(sizes), strict=True):
             master.grad = part.view_as(master)
+            self.sums.append(master.grad)
         self.micro_batch_tokens = micro_batch_tokens(
             config, self.policy.shape, sum(sizes), dtype.itemsize, gpu_bytes(model.device)
         )
@@ -135,9 +137,8 @@ class Updater:
         if batch.old_logprobs is None:
             batch.old_logprobs = scored.logprobs
         grads = self.policy.views(grad=True)
-        sums = [master.grad for master in self.masters.values() if master.grad is not None]
         combine = torch._foreach_copy_ if first else torch._foreach_add_
-        combine(sums, [grads[name] for name in self.masters])
+        combine(self.sums, [grads[name] for name in self.masters])
         self.policy.zero_grad()
         return scored
 
@@ -156,13 +157,14 @@ class Updater:
     def _descend(self) -> float:
         """Takes an optimiser step. Returns the gradient's norm before clipping."""
         ranks.sum_(self.gradient)
-        limit = self.config.gradient_clip
-        norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), limit, foreach=True).item()
+        norm = torch.nn.utils.get_total_norm(self.sums, foreach=True).item()
         if not math.isfinite(norm):
             raise UserError(
                 f"The gradient's norm is {norm}, so it was not applied: "
                 "lower update.learning_rate, or scale the rewards down."
             )
+        if norm > self.config.gradient_clip:
+            self.gradient *= self.config.gradient_clip / norm
         self.optimizer.step()
         return norm
 
