@@ -120,13 +120,13 @@ def _memory(config: Config) -> str:
     on_gpu, total = budget.gpu_bytes(device), memory_bytes(device)
     shape, parameters, rollout = _shape(config), _parameters(config), config.rollout
     size = 2 if on_gpu and torch.cuda.get_device_capability() >= (8, 0) else 4
-    tokens = budget.micro_batch_tokens(config.update, shape, parameters, size, on_gpu)
+    tokens, recompute = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
     per_prompt = config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
     cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
     parts = {
         "weights": budget.fixed_bytes(config.update, shape, parameters, size),
         "cache": min(cache, default_budget(device)),
-        "activations": tokens * budget.bytes_per_token(shape, size),
+        "activations": tokens * budget.bytes_per_token(shape, size, recompute),
     }
     shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())
     found = f"training needs about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB"

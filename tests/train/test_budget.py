@@ -6,25 +6,41 @@ from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.config.training import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import default_budget
-from drgrpo.train.budget import FEWEST_TOKENS, MOST_TOKENS, gpu_bytes, micro_batch_tokens
+from drgrpo.train.budget import (
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    Budget,
+    bytes_per_token,
+    gpu_bytes,
+    micro_batch_budget,
+)
+
+QWEN = Shape.of(qwen_shaped_config())
 
 
-def tokens_for_qwen(gib, **settings):
-    shape, memory = Shape.of(qwen_shaped_config()), gib and gib * 2**30
-    return micro_batch_tokens(UpdateConfig(**settings), shape, 494_032_768, 2, memory)
+def for_qwen(gib, **settings):
+    return micro_batch_budget(UpdateConfig(**settings), QWEN, 494_032_768, 2, gib and gib * 2**30)
 
 
 def test_micro_batches_grow_with_the_card_within_limits():
-    assert tokens_for_qwen(None) == tokens_for_qwen(8) == FEWEST_TOKENS
-    assert 4096 < tokens_for_qwen(20) < tokens_for_qwen(24) < tokens_for_qwen(80) == MOST_TOKENS
+    assert for_qwen(None) == Budget(FEWEST_TOKENS)
+    assert 4096 < for_qwen(20).tokens < for_qwen(24).tokens < for_qwen(80).tokens == MOST_TOKENS
+
+
+def test_a_small_card_recomputes_long_passes_in_the_room_of_short_ones():
+    assert [for_qwen(gib).recompute for gib in (8, 14, 16, 20, 80)] == [True] * 3 + [False] * 2
+    tokens = for_qwen(14).tokens
+    assert tokens > 4096
+    room = FEWEST_TOKENS * bytes_per_token(QWEN, 2, recompute=False)
+    assert tokens * bytes_per_token(QWEN, 2, recompute=True) <= room
 
 
 def test_the_reference_model_is_given_room():
-    assert tokens_for_qwen(24, kl=0.04) < tokens_for_qwen(24)
+    assert for_qwen(24, kl=0.04).tokens < for_qwen(24).tokens
 
 
 def test_a_setting_is_obeyed():
-    assert tokens_for_qwen(80, micro_batch_tokens=100) == 100
+    assert for_qwen(80, micro_batch_tokens=100) == Budget(100)
 
 
 def test_the_update_and_the_cache_both_respect_a_memory_cap(monkeypatch):

@@ -93,6 +93,20 @@ def test_the_packed_gradient_is_the_naive_one(
     assert metrics["gradient_norm"] == pytest.approx(gradient(naive).norm().item(), rel=1e-3)
 
 
+def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_batch):
+    def run(recompute):
+        model, kept = tiny_model(), []
+        updater = updater_for(model)
+        updater.policy.recompute = recompute
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            updater.step(*random_batch())
+        return gradient(model), sum(x.numel() for x in kept)
+
+    (plain, all_kept), (recomputed, few_kept) = run(False), run(True)
+    assert torch.equal(recomputed, plain)
+    assert few_kept < all_kept / 4
+
+
 def test_the_packed_gradient_is_that_of_the_public_loss(tiny_model, random_batch):
     ours, plain = tiny_model(), tiny_model()
     prompts, rollout, rewards = random_batch()
@@ -190,13 +204,17 @@ def test_the_divisor_is_the_cap_even_when_every_row_stops_early(tiny_model):
 
 
 @pytest.mark.gpu
-def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(tiny_model, random_batch):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(
+    tiny_model, random_batch, recompute
+):
     def on_gpu(prompts, rollout, rewards):
         return prompts, replace(rollout, **{k: v.cuda() for k, v in vars(rollout).items()}), rewards
 
     ours, exact, rounded = tiny_model().cuda(), tiny_model().cuda(), tiny_model().cuda().bfloat16()
     batch = on_gpu(*random_batch(cap=40, tied=[1]))
     updater = updater_for(ours, torch.bfloat16, micro_batch_tokens=150)
+    updater.policy.recompute = recompute
     updater.step(*batch)
     for model in (exact, rounded):
         naive_update(model, updater.config, *batch)

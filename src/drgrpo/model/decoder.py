@@ -44,6 +44,11 @@ class Layer(nn.Module):
         super().__init__()
         self.shape = shape
 
+    def forward(self, x: Tensor, rope: Tensor, packed: Packed) -> Tensor:
+        before, after = _layer_halves(compiled=x.is_cuda and torch.is_grad_enabled())
+        q, k, v = before(self, *_varying(x, rope, packed.key_index))
+        return after(self, *_varying(x, packed_attention(q, k, v, packed)))
+
     def normalise_heads(self, qkv: Tensor) -> Tensor:
         """Qwen3's RMSNorm on each query and key head of qkv[T, (Hq + 2 Hkv) D]."""
         if self.query_norm is None:
@@ -89,6 +94,7 @@ class Decoder(nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.shape = Shape.of(model.config)
+        self.recompute = False  # run each layer again in the backward pass, to keep less
         self.layers = [Layer(self.shape) for _ in range(self.shape.layers)]
         self._places: dict[str, tuple[Tensor, slice]] = {}
         source = dict(model.named_parameters())
@@ -134,10 +140,13 @@ class Decoder(nn.Module):
         """The normalised last hidden states, [T, width]."""
         x = F.embedding(packed.tokens, self.embedding)
         rope = self.rope(packed.positions)
-        before, after = _layer_halves(compiled=x.is_cuda and torch.is_grad_enabled())
         for layer in self.layers:
-            q, k, v = before(layer, *_varying(x, rope, packed.key_index))
-            x = after(layer, *_varying(x, packed_attention(q, k, v, packed)))
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(
+                    layer, x, rope, packed, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                x = layer(x, rope, packed)
         return F.rms_norm(x, self.final_norm.shape, self.final_norm, self.shape.norm_eps)
 
     def _allocate(

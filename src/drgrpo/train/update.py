@@ -21,7 +21,7 @@ from drgrpo.model.decoder import Decoder
 from drgrpo.rollout import Rollout
 from drgrpo.train import ranks
 from drgrpo.train.batches import MicroBatch, micro_batches
-from drgrpo.train.budget import gpu_bytes, micro_batch_tokens
+from drgrpo.train.budget import gpu_bytes, micro_batch_budget
 from drgrpo.train.head import Head, Scored
 
 
@@ -51,7 +51,7 @@ class Updater:
         for master, part in zip(self.masters.values(), self.gradient.split(sizes), strict=True):
             master.grad = part.view_as(master)
             self.sums.append(master.grad)
-        self.micro_batch_tokens = micro_batch_tokens(
+        self.micro_batch_tokens, self.policy.recompute = micro_batch_budget(
             config, self.policy.shape, sum(sizes), dtype.itemsize, gpu_bytes(model.device)
         )
 
