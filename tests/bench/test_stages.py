@@ -101,6 +101,14 @@ def test_article_is_small_with_the_articles_settings():
     assert (small.top_p, small.update.epochs, small.update.kl) == (1, 1, 0)
 
 
+def test_capped_and_tight_are_the_gpu_presets_step_under_two_limits():
+    pairs = selected(FUSED, BenchConfig(workloads=["capped", "tight"]))
+    assert pairs == [("drgrpo_step", "capped"), ("drgrpo_step", "tight")]
+    capped, tight = (ladder.make_task(Config(), name) for _, name in pairs)
+    assert (capped.memory_cap_gib, capped.rows, capped.new_tokens) == (20, 512, 384)
+    assert tight == capped.model_copy(update={"name": "tight", "memory_cap_gib": 14})
+
+
 def test_a_rung_that_hangs_is_stopped(tmp_path):
     job = Job(rung="drgrpo", task=tiny_task(), settings=BenchConfig(timeout_seconds=0.01))
     assert "bench.timeout_seconds" in runner.run([job], tmp_path)["drgrpo-small"]

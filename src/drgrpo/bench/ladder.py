@@ -23,7 +23,8 @@ from drgrpo.prompts import encode_prompts
 from drgrpo.report.provenance import source_hash
 
 RAGGED_CAP = 512
-MEMORY_CAP_GIB = 20  # what a 24 GB card leaves to PyTorch, with room to spare
+# What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
+MEMORY_CAP_GIB = {"capped": 20, "tight": 14}
 log = logging.getLogger(__name__)
 
 
@@ -50,7 +51,7 @@ def make_jobs(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Job]:
 def make_task(config: Config, name: str) -> Task:
     if name == "ragged":
         return _ragged(config)
-    workload = WORKLOADS[{"article": "small", "capped": "wide"}.get(name, name)]
+    workload = WORKLOADS[{"article": "small", "capped": "wide", "tight": "wide"}.get(name, name)]
     task = Task(
         name=name,
         prompts=random_prompts(workload, qwen_shaped_config().vocab_size),
@@ -60,9 +61,9 @@ def make_task(config: Config, name: str) -> Task:
     if name == "article":
         article = load_config({"preset": "article"})
         task.top_p, task.update = article.rollout.top_p, article.update
-    if name == "capped":
+    if name in MEMORY_CAP_GIB:
         task.new_tokens = load_config({"preset": "gpu"}).rollout.max_new_tokens
-        task.memory_cap_gib = MEMORY_CAP_GIB
+        task.memory_cap_gib = MEMORY_CAP_GIB[name]
     return task
 
 

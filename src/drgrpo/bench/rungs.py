@@ -6,7 +6,7 @@ from drgrpo.config.bench import BenchConfig
 
 FIXED = ("small", "wide")
 EVERY = (*FIXED, "ragged")
-STEPS = (*FIXED, "capped")
+STEPS = (*FIXED, "capped", "tight")
 BASELINE, FUSED, PEERS = "time_baseline", "time_fused", "compare_peers"
 
 

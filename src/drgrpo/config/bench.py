@@ -6,11 +6,12 @@ from pydantic import PositiveFloat, PositiveInt
 
 from drgrpo.config.section import Section
 
+WorkloadName = Literal["small", "wide", "ragged", "capped", "tight"]
 Peer = Literal["vllm", "trl", "generate_batch"]
 
 
 class BenchConfig(Section):
-    workloads: tuple[Literal["small", "wide", "ragged", "capped"], ...] = ("small", "wide")
+    workloads: tuple[WorkloadName, ...] = ("small", "wide")
     ladder: Literal["short", "full"] = "short"
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
     vllm_python: str | None = None

@@ -35,6 +35,7 @@ WORKLOADS = {
     "wide": "32 prompts × 16",
     "ragged": "real lengths",
     "capped": "the gpu preset in 20 GiB",
+    "tight": "the gpu preset in 14 GiB",
     "article": "the article's settings",
 }
 PHASES = ("rollout", "reward", "scoring", "update")
