@@ -1,4 +1,4 @@
-# The runs behind results/reference/: SmolLM2-360M-Instruct on GSM8K, and every timing.
+# The runs behind results/reference/: SmolLM2-360M-Instruct on GSM8K, and the timings.
 # docs/learning.md and docs/performance.md have the commands.
 preset: gpu
 run: smollm2
@@ -7,7 +7,9 @@ steps: 240
 dataset:
   validation_size: 1024
 prompt:
-  system: ""
+  # The bare question. SmolLM2's chat template would add a system turn, which costs accuracy.
+  chat: false
+  template: "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
 rollout:
   max_new_tokens: 320
   temperature: 0.8
@@ -19,8 +21,7 @@ train:
   validate_every: 30
   checkpoint_every: 240
 bench:
-  workloads: [small, wide, ragged, capped]
-  ladder: full
-  peers: [vllm, trl]
+  workloads: [small, wide, ragged, capped, tight]
+  peers: [trl]
   repeat_seconds: 4
   parallel: 16
