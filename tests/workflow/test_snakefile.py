@@ -1,10 +1,13 @@
 """What Snakemake runs, and when. test_jobs.py has the whole table of changes."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+from drgrpo.workflow.stamps import read_stamp
 
 KERNELS = {"build_kernels", "verify_kernels"}
 TIMINGS = {"microbench", "time_baseline", "time_fused"}
@@ -94,6 +97,17 @@ def test_an_ablation_runs_each_loss_in_a_folder_of_its_own(ran):
         "r.loss-grpo.seed3 evaluate",
         "ablation",
     }
+
+
+def test_a_prompt_template_reaches_every_stage_as_text(ran):
+    template = "{question}\n'$(touch hacked)' \\boxed{} {extra.unit} {{x}}"
+    Path("task.json").write_text(json.dumps({"prompt": {"template": template}}))
+    settings = ["sweep={seeds: [0]}", "--configfile", "task.json"]
+    targets = ("reproduce", "compare_peers", "sweep", "ablation")
+    assert ran(*targets, settings=settings) >= {*ALL, *targets[1:]}
+    stamp = read_stamp(Path("results/r/prepare_data"))
+    assert stamp.settings["prompt.template"] == template
+    assert not Path("hacked").exists()
 
 
 def test_a_typo_is_named_with_no_traceback(snakemake):

@@ -9,7 +9,7 @@ rule build_kernels:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo build_kernels {params.settings:q}"
 
@@ -27,6 +27,6 @@ rule verify_kernels:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo verify_kernels {params.settings:q}"

@@ -7,7 +7,7 @@ rule report:
     log:
         plan["report"].log,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo report {params.settings:q}"
 

@@ -7,7 +7,7 @@ rule sweep:
     log:
         plan["sweep"].log,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo sweep {params.settings:q}"
 
@@ -21,7 +21,7 @@ rule ablation:
     log:
         plan["ablation"].log,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo ablation {params.settings:q}"
 

@@ -13,7 +13,7 @@ rule microbench:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo microbench {params.settings:q}"
 
@@ -30,7 +30,7 @@ rule time_baseline:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo time_baseline {params.settings:q}"
 
@@ -47,7 +47,7 @@ rule time_fused:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo time_fused {params.settings:q}"
 
@@ -64,6 +64,6 @@ rule compare_peers:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo compare_peers {params.settings:q}"

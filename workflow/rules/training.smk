@@ -6,7 +6,7 @@ rule prepare_data:
         plan["prepare_data"].log,
     priority: 2
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo prepare_data {params.settings:q}"
 
@@ -24,7 +24,7 @@ rule train:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo train {params.settings:q}"
 
@@ -41,6 +41,6 @@ rule evaluate:
     resources:
         gpu=plan.gpus,
     params:
-        settings=plan.run.arguments,
+        settings=plan.arguments,
     shell:
         "drgrpo evaluate {params.settings:q}"

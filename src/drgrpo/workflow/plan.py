@@ -43,6 +43,10 @@ class Plan:
     def __getitem__(self, stage: str) -> Job:
         return self.run[stage]
 
+    def arguments(self, wildcards: Any) -> list[str]:
+        """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""
+        return self.run.arguments
+
     def variant(self, wildcards: Any) -> Job:
         return self.jobs[wildcards.run, wildcards.stage]
 
