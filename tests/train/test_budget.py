@@ -41,6 +41,11 @@ def test_the_reference_model_is_given_room():
 
 def test_a_setting_is_obeyed():
     assert for_qwen(80, micro_batch_tokens=100) == Budget(100)
+    assert for_qwen(None, micro_batch_tokens=100) == Budget(100)
+
+
+def test_lowering_the_setting_on_a_small_card_keeps_recomputing():
+    assert for_qwen(14, micro_batch_tokens=4000) == Budget(4000, recompute=True)
 
 
 def test_the_update_and_the_cache_both_respect_a_memory_cap(monkeypatch):

@@ -23,16 +23,15 @@ def micro_batch_budget(
     config: UpdateConfig, shape: Shape, parameters: int, value_bytes: int, gpu_bytes: int | None
 ) -> Budget:
     """The setting, or else what fits beside the weights and the engine's largest cache."""
-    if config.micro_batch_tokens is not None:
-        return Budget(config.micro_batch_tokens)
     if gpu_bytes is None:
-        return Budget(FEWEST_TOKENS)
+        return Budget(config.micro_batch_tokens or FEWEST_TOKENS)
     kept = bytes_per_token(shape, value_bytes, recompute=False)
     spare = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE)
     spare = max(spare - fixed_bytes(config, shape, parameters, value_bytes), FEWEST_TOKENS * kept)
+    # Whatever the setting, so that lowering it never needs more memory.
     recompute = spare < RECOMPUTE_UNDER_TOKENS * kept
     tokens = int(spare / bytes_per_token(shape, value_bytes, recompute))
-    return Budget(min(tokens, MOST_TOKENS), recompute)
+    return Budget(config.micro_batch_tokens or min(tokens, MOST_TOKENS), recompute)
 
 
 def fixed_bytes(config: UpdateConfig, shape: Shape, parameters: int, value_bytes: int) -> int:
