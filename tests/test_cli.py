@@ -39,7 +39,7 @@ def test_planning_and_running_a_stage_import_nothing_heavy():
         (["train", "--configfile", "absent.yaml"], "absent.yaml"),
         (["train"], "train needs prepare_data"),
         (["prepare_data", "data=./absent.csv"], "absent.csv"),
-        (["time", "warp_drive", "run=r"], "no rung 'warp_drive'"),
+        (["time", "warp_drive", "run=r"], "no system 'warp_drive'"),
         (["audit", "absent"], "neither a folder nor a run"),
     ],
 )

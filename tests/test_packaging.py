@@ -18,7 +18,7 @@ def test_the_wheel_holds_every_source_file_preset_and_template(tmp_path):
         directory=str(tmp_path), versions=["standard"]
     )
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {"drgrpo/presets/cpu.yaml", "drgrpo_kernels/attention_kernel.py"} <= names
+    assert {"drgrpo/config/presets/cpu.yaml", "drgrpo_kernels/attention_kernel.py"} <= names
     packaged = [name for name in names if ".dist-info/" not in name]
     assert len(packaged) == len(source_files(["drgrpo", "drgrpo_kernels"]))
 

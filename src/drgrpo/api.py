@@ -33,7 +33,7 @@ def fit(
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
     from drgrpo.config.load import load_config, merge
-    from drgrpo.rewards import Rewards
+    from drgrpo.rewards.scoring import Rewards
     from drgrpo.train.stage import train_on
 
     if "data" in settings:

@@ -13,8 +13,8 @@ import yaml
 from drgrpo.config.load import from_arguments, load_config
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
+from drgrpo.stages.logs import logging_to
 from drgrpo.workflow.jobs import Run
-from drgrpo.workflow.logs import logging_to
 from drgrpo.workflow.runs import find_run
 from drgrpo.workflow.stages import STAGES
 
@@ -72,11 +72,11 @@ for _name, _stage in STAGES.items():
 
 
 @app.command("time")
-def time_rungs(
-    words: Annotated[list[str], typer.Argument(metavar="RUNG[:WORKLOAD]... [KEY=VALUE]...")],
+def time_systems(
+    words: Annotated[list[str], typer.Argument(metavar="SYSTEM[:WORKLOAD]... [KEY=VALUE]...")],
     files: ConfigFiles = None,
 ) -> None:
-    """Time rungs of the ladder alone."""
+    """Time systems of the ladder alone."""
     config = load_config(from_arguments([word for word in words if "=" in word], files or ()))
     from drgrpo.bench.stages import time_alone
 
@@ -107,7 +107,7 @@ def doctor(settings: Settings = None, files: ConfigFiles = None) -> None:
 @app.command()
 def audit(run: RunName) -> None:
     """Check a run's hashes and recompute its headline figures. Needs no GPU."""
-    from drgrpo.report.audit import examine
+    from drgrpo.audit.findings import examine
 
     folder = find_run(run)
     findings = examine(folder)
@@ -120,7 +120,7 @@ def audit(run: RunName) -> None:
 @app.command()
 def publish(run: RunName) -> None:
     """Upload a run that was made offline to W&B."""
-    from drgrpo.report.publish import publish
+    from drgrpo.stages.publish import publish
 
     print("Uploaded:", ", ".join(publish(find_run(run))) or "nothing new")
 
@@ -135,7 +135,7 @@ def keep(
     ] = None,
 ) -> None:
     """Copy a run's small records to where they can be committed."""
-    from drgrpo.report.export import export
+    from drgrpo.audit.export import export
 
     print(*export(find_run(run), to, included or ()), sep="\n")
 

@@ -16,13 +16,13 @@ from drgrpo.config.schema import RESULTS
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 from drgrpo.gpu import driver_cuda_version, gpu_name
-from drgrpo.kernel_stages import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.model.loading import default_device, load_architecture, load_tokenizer
 from drgrpo.model.shape import Shape
-from drgrpo.report.wandb_client import explain, log_in
-from drgrpo.rewards import Rewards
+from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import backend
 from drgrpo.rollout.cache import default_budget, memory_bytes
+from drgrpo.stages.kernels import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
+from drgrpo.tracking.client import explain, log_in
 from drgrpo.train import budget
 from drgrpo.workflow.checks import check_gpu
 from drgrpo_kernels import library

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from drgrpo.bench import checks
-from drgrpo.bench.generate_rungs import Generate
-from drgrpo.bench.jobs import Job, Sample, Task
-from drgrpo.bench.rungs import RUNGS
+from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.stock_graph import StockGraph
+from drgrpo.bench.systems import SYSTEMS
+from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config.bench import BenchConfig
 from drgrpo.integration.guard import watch_compiler
 
@@ -26,9 +26,9 @@ def cudnn_attention_restored():
     torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-def measure(rung, task):
-    job = Job(rung=rung, task=task, settings=BenchConfig(repeats=2))
-    return pkgutil.resolve_name(f"drgrpo.bench.{RUNGS[rung].prepare}")(job)()
+def measure(system, task):
+    timing = Timing(system=system, task=task, settings=BenchConfig(repeats=2))
+    return pkgutil.resolve_name(f"drgrpo.bench.{SYSTEMS[system].prepare}")(timing)()
 
 
 def failed(task, *samples):
@@ -55,17 +55,17 @@ def test_stock_graph_compiles_one_layer_for_all(tiny_model, task):
     assert (seen.graphs, seen.recompilations) == (3, [])
 
 
-@pytest.mark.parametrize("rung", [name for name in RUNGS if "generate" in name])
-def test_every_generate_rung_is_timed_and_right(rung, task):
-    result = measure(rung, task)
+@pytest.mark.parametrize("system", [name for name in SYSTEMS if "generate" in name])
+def test_every_generate_system_is_timed_and_right(system, task):
+    result = measure(system, task)
     assert result.faults == []
-    assert [(figure.system, len(figure.samples)) for figure in result.figures] == [(rung, 2)]
+    assert [(figure.system, len(figure.samples)) for figure in result.figures] == [(system, 2)]
 
 
-@pytest.mark.parametrize("rung", ["stock_graph", "drgrpo"])
-def test_ragged_time_is_divided_by_the_longest_row(rung, task):
+@pytest.mark.parametrize("system", ["stock_graph", "drgrpo"])
+def test_ragged_time_is_divided_by_the_longest_row(system, task):
     task.eos_ids, task.new_tokens = list(range(100)), 48
-    result = measure(rung, task)
+    result = measure(system, task)
     assert result.faults == []
     assert "logprobs" in result.checks
     assert 1 < result.explanation["steps"] < task.new_tokens

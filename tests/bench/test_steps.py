@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from drgrpo.bench.jobs import Job, Task
 from drgrpo.bench.plain_step import plain_step
 from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, step_timer
+from drgrpo.bench.timing import Task, Timing
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.training import UpdateConfig
 
 
 @pytest.fixture
-def job(tiny_model_folder):
+def timing(tiny_model_folder):
     task = Task(
         name="tiny",
         prompts=[[5, 6, 7], [8, 0, 10]],
@@ -19,13 +19,13 @@ def job(tiny_model_folder):
         top_p=0.95,
         update=UpdateConfig(epochs=2, kl=0.04),
     )
-    yield Job(rung="step", task=task, settings=BenchConfig(repeats=1))
+    yield Timing(system="step", task=task, settings=BenchConfig(repeats=1))
     torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 @pytest.mark.parametrize("prepare", [drgrpo_step, plain_step])
-def test_a_step_is_split_into_phases_that_fit_inside_it(prepare, job):
-    result = prepare(job)()
+def test_a_step_is_split_into_phases_that_fit_inside_it(prepare, timing):
+    result = prepare(timing)()
     figures = {figure.measure: figure.value for figure in result.figures}
     phases = [result.phases[name] for name in ("rollout", "reward", "scoring", "update")]
     assert result.faults == []
@@ -34,7 +34,7 @@ def test_a_step_is_split_into_phases_that_fit_inside_it(prepare, job):
     assert figures["update"] == sum(phases[2:])
 
 
-def test_trl_takes_whole_steps_of_full_rows(job, monkeypatch):
+def test_trl_takes_whole_steps_of_full_rows(timing, monkeypatch):
     pytest.importorskip("trl")
     from drgrpo.bench import trl_step
 
@@ -45,14 +45,14 @@ def test_trl_takes_whole_steps_of_full_rows(job, monkeypatch):
         return mixed_rewards(completions)
 
     monkeypatch.setattr(trl_step, "mixed_rewards", rewards)
-    result = trl_step.trl_step(job)()
+    result = trl_step.trl_step(timing)()
     assert result.faults == []
     assert result.figures[0].measure == "train_step"
     assert seen == [(["8 0 ba", "f g h"], [6] * 4)] * 2
 
 
-def test_a_step_that_learns_nothing_is_a_fault(job):
-    result = step_timer(job, "idle", job.task.load(), lambda seed: {})()
+def test_a_step_that_learns_nothing_is_a_fault(timing):
+    result = step_timer(timing, "idle", timing.task.load(), lambda seed: {})()
     assert "did not move" in result.faults[0]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drgrpo import objective
-from drgrpo.bench.jobs import Task, left_padded
+from drgrpo.bench.timing import Task, left_padded
 from drgrpo.config.training import UpdateConfig
 from drgrpo.rollout import Rollout
 from drgrpo.train.update import Updater

@@ -30,7 +30,7 @@ FILES = {"README.md": CARD.encode()} | {
 # The libraries read their environment on import, so each test needs a process of its own.
 CLIENT = """
 import json, sys
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 

@@ -17,7 +17,7 @@ def prepare(tiny_model_folder, tmp_path, monkeypatch):
 
     def run(data, **settings):
         config = Config(model=str(tiny_model_folder), data=str(data), **settings)
-        details = prepare_data(config).details
+        details = prepare_data(config, config.folder("prepare_data")).details
         return {name: load_split(config, name) for name in SPLITS}, details
 
     return run

@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 

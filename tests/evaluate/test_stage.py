@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drgrpo.config import Config
 from drgrpo.data.prepare import load_split, prepare_data
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.evaluate.scores import summarise
 from drgrpo.evaluate.stage import evaluate
-from drgrpo.prompts import encode_prompts
 
 CAP = 6
 
@@ -26,7 +26,7 @@ def config(tiny_model_folder, tmp_path, monkeypatch):
         prompt={"template": "{question}", "chat": False},
         evaluation={"max_new_tokens": CAP},
     )
-    prepare_data(config)
+    prepare_data(config, config.folder("prepare_data"))
     return config
 
 
@@ -44,7 +44,7 @@ def kept(config, name):
 
 def test_keeps_each_models_greedy_answer_to_every_test_problem(config, tiny_model):
     trained = put_trained(config, tiny_model(seed=1))
-    outcome = evaluate(config)
+    outcome = evaluate(config, config.folder("evaluate"))
 
     problems = load_split(config, "test")
     before, after = kept(config, "before"), kept(config, "after")
@@ -79,7 +79,9 @@ def test_keeps_each_models_greedy_answer_to_every_test_problem(config, tiny_mode
 def test_pass_at_k_keeps_its_samples(config, tiny_model):
     put_trained(config, tiny_model())
     settings = config.evaluation.model_copy(update={"pass_at": (1, 3)})
-    details = evaluate(config.model_copy(update={"evaluation": settings})).details
+    details = evaluate(
+        config.model_copy(update={"evaluation": settings}), config.folder("evaluate")
+    ).details
     assert list(details["after"]["pass_at"]) == ["1", "3"]
     assert all(len(set(row["samples"])) == 3 for row in kept(config, "after"))
     assert kept(config, "before") == kept(config, "after")  # the same weights and seed
@@ -87,7 +89,7 @@ def test_pass_at_k_keeps_its_samples(config, tiny_model):
 
 def test_needs_a_model_trained_from_the_configured_one(config, tiny_model):
     with pytest.raises(UserError, match="run train first"):
-        evaluate(config)
+        evaluate(config, config.folder("evaluate"))
     put_trained(config, tiny_model(num_hidden_layers=1))
     with pytest.raises(UserError, match="another `model`"):
-        evaluate(config)
+        evaluate(config, config.folder("evaluate"))

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, StaticCache
 
-from drgrpo.bench.generate_rungs import use_raw_launch
-from drgrpo.bench.jobs import left_padded
+from drgrpo.bench.generate_systems import use_raw_launch
+from drgrpo.bench.timing import left_padded
 from drgrpo.errors import UserError
 from drgrpo.integration import (
     CompilationError,

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from drgrpo.report import provenance
+from drgrpo.records import provenance
+from drgrpo.records.outcome import Outcome
+from drgrpo.records.record import read_run
 from drgrpo.report.labels import number
-from drgrpo.report.records import read_run
-from drgrpo.report.run import Run
-from drgrpo.results import Outcome
+from drgrpo.report.results import Results
 
 
 class Page(HTMLParser):
@@ -91,7 +91,7 @@ def test_figures_from_two_cards_are_never_compared(made_up, monkeypatch):
     made_up.timings("time_baseline", {"stock_graph": 2.0})
     made_up.report()
 
-    assert list(Run(run, read_run(run)).figures("rollout")["small"]) == ["drgrpo"]
+    assert list(Results(run, read_run(run)).figures("rollout")["small"]) == ["drgrpo"]
     text = Page(run).text
     assert "PyTorch in a CUDA graph (Slower GPU) 2.00" in text
     assert "4.00×" not in text

@@ -39,7 +39,7 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
         }
     )
     config.folder("prepare_data").mkdir(parents=True)
-    prepare_data(config)
+    prepare_data(config, config.folder("prepare_data"))
     tracker = Recorder()
     outcome = train(config, tracker)
 
@@ -57,7 +57,7 @@ def test_the_outcome_pins_the_users_reward_code(tiny_model_folder, monkeypatch):
     Path("mine.py").write_bytes(source)
     settings = {"preset": "cpu", "model": str(tiny_model_folder), "steps": 1}
     config = load_config(settings | {"reward.functions": ["mine.py:f"]})
-    prepare_data(config)
+    prepare_data(config, config.folder("prepare_data"))
     assert train(config, None).details["reward_code_hash"] == hashlib.sha256(source).hexdigest()
 
 

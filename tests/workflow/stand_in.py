@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from drgrpo import cli
-from drgrpo.results import Outcome
+from drgrpo.records.outcome import Outcome
 from drgrpo.workflow import runner
 
 

@@ -43,7 +43,7 @@ PLUMBING = (
     "drgrpo/errors.py",
     "drgrpo/gpu.py",
     "drgrpo/progress.py",
-    "drgrpo/results.py",
+    "drgrpo/records/outcome.py",
 )
 
 
@@ -133,7 +133,7 @@ def test_a_users_file_outdates_the_stages_that_read_it(file, expected):
         ("src/drgrpo/train/.loop.py.swp", set()),
         ("src/drgrpo/report/stage.py", {"report"}),
         ("src/drgrpo/evaluate/scores.py", {"evaluate", "report"}),
-        ("src/drgrpo/rewards.py", LEARNING),
+        ("src/drgrpo/rewards/scoring.py", LEARNING),
         ("src/drgrpo/train/loop.py", LEARNING),
         ("src/drgrpo/train/update.py", LEARNING | {"time_fused"}),
         ("src/drgrpo/data/prepare.py", DATA),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from drgrpo.report.audit import audit
-from drgrpo.report.records import read_run
+from drgrpo.audit.findings import audit
+from drgrpo.records.record import read_run
 
 TINY_RUN = {
     "steps": 2,

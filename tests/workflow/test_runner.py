@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from drgrpo.errors import UserError
-from drgrpo.report.records import read_record
-from drgrpo.results import Outcome
+from drgrpo.records.outcome import Outcome
+from drgrpo.records.record import read_record
 from drgrpo.workflow import checks, runner
 from drgrpo.workflow.jobs import Run
 from drgrpo.workflow.runner import run_job, run_with_upstream
@@ -172,7 +172,7 @@ def test_checkpoints_outlive_an_interrupted_upload_but_not_a_finished_stage(
     run = Run(CPU | tiny | {"kernels": "torch"})
     run_job(run["prepare_data"])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("drgrpo.report.tracking.WandbTracker.finish", interrupted)
+        patch.setattr("drgrpo.tracking.live.WandbTracker.finish", interrupted)
         run_job(run["train"])
     run_job(run["train"])
     assert "Resuming from" in run["train"].log.read_text()

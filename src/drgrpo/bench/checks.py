@@ -1,7 +1,7 @@
 """Checks a timed rollout against a teacher-forced forward of the transformers model.
 
 A kernel left out of a graph, or a stray top-k, is fast and gives tokens that look fine. Limits are
-multiples of the error that transformers itself makes in the rung's precision, against fp32.
+multiples of the error that transformers itself makes in the system's precision, against fp32.
 """
 
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from drgrpo.bench.jobs import Sample, Task
+from drgrpo.bench.timing import Sample, Task
 
 ROWS = 8
 ERROR_MULTIPLE = 3
-ROUNDING = 1e-4  # nats; the least limit, for fp32 rungs
+ROUNDING = 1e-4  # nats; the least limit, for fp32 systems
 SIGMAS = 6
 # cuDNN would spend longer planning for each new length than the whole check takes.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -1,4 +1,4 @@
-"""The least time that a job can take on this card: bytes over bandwidth, or FLOPs over rate."""
+"""The least time that a timing can take on this card: bytes over bandwidth, or FLOPs over rate."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Turns settings into jobs, and measures those that have no result waiting.
+"""Turns settings into timings, and measures those that have no result waiting.
 
 Results wait in results/<run>/rungs/ until their stage has succeeded and taken them. So a failed
 stage measures only what is missing when it runs again, and a forced rerun measures everything.
@@ -12,15 +12,15 @@ from pathlib import Path
 
 import torch
 
-from drgrpo.bench import runner
-from drgrpo.bench.jobs import Job, Result, Task
+from drgrpo.bench import processes
+from drgrpo.bench.timing import Result, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS, qwen_shaped_config, random_prompts
 from drgrpo.config import Config
 from drgrpo.config.load import load_config
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
-from drgrpo.prompts import encode_prompts
-from drgrpo.report.provenance import source_hash
+from drgrpo.records.provenance import source_hash
 
 RAGGED_CAP = 512
 # What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
@@ -39,13 +39,15 @@ def why_not(config: Config, ours: bool) -> str | None:
     return None
 
 
-def make_jobs(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Job]:
+def make_timings(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Timing]:
     tasks = {name: make_task(config, name) for name in {workload for _, workload in pairs}}
-    jobs = [Job(rung=rung, task=tasks[name], settings=config.bench) for rung, name in pairs]
+    timings = [
+        Timing(system=system, task=tasks[name], settings=config.bench) for system, name in pairs
+    ]
     if config.bench.traces:
-        for job in jobs:
-            job.trace = config.folder("rungs") / f"{job.name}.trace.json.gz"
-    return jobs
+        for timing in timings:
+            timing.trace = config.folder("rungs") / f"{timing.name}.trace.json.gz"
+    return timings
 
 
 def make_task(config: Config, name: str) -> Task:
@@ -85,47 +87,47 @@ def _ragged(config: Config) -> Task:
     )
 
 
-def measure(jobs: Sequence[Job], folder: Path, again: bool = False) -> list[Result]:
-    """One result for each job, or a UserError that names every rung that failed, and why."""
+def measure(timings: Sequence[Timing], folder: Path, again: bool = False) -> list[Result]:
+    """One result for each timing, or a UserError that names every system that failed, and why."""
     folder.mkdir(parents=True, exist_ok=True)
     code = _code_and_machine()
-    keys = {job.name: _key(job, code) for job in jobs}
+    keys = {timing.name: _key(timing, code) for timing in timings}
 
-    def is_waiting(job: Job) -> bool:
-        result, key = _read(folder, job), folder / f"{job.name}.key"
+    def is_waiting(timing: Timing) -> bool:
+        result, key = _read(folder, timing), folder / f"{timing.name}.key"
         return bool(result and not result.faults and key.exists()) and (
-            key.read_text() == keys[job.name]
+            key.read_text() == keys[timing.name]
         )
 
-    missing = [job for job in jobs if again or not is_waiting(job)]
-    for job in missing:
-        for stale in folder.glob(f"{job.name}.*"):
+    missing = [timing for timing in timings if again or not is_waiting(timing)]
+    for timing in missing:
+        for stale in folder.glob(f"{timing.name}.*"):
             stale.unlink()
-        (folder / f"{job.name}.key").write_text(keys[job.name])
-    errors = runner.run(missing, folder)
+        (folder / f"{timing.name}.key").write_text(keys[timing.name])
+    errors = processes.run(missing, folder)
 
-    results = {job.name: result for job in jobs if (result := _read(folder, job))}
+    results = {timing.name: result for timing in timings if (result := _read(folder, timing))}
     for result in results.values():
         log.info("%s", result.summary())
     errors |= {name: "; ".join(result.faults) for name, result in results.items() if result.faults}
     if errors:
         causes = " | ".join(f"{name}: {cause}" for name, cause in errors.items())
-        raise UserError(f"{causes} (logs and the other rungs' results are kept in {folder})")
+        raise UserError(f"{causes} (logs and the other systems' results are kept in {folder})")
     return list(results.values())
 
 
-def _read(folder: Path, job: Job) -> Result | None:
+def _read(folder: Path, timing: Timing) -> Result | None:
     """A file from another version is only a result that has to be measured again."""
     try:
-        return Result.model_validate_json((folder / f"{job.name}.json").read_text())
+        return Result.model_validate_json((folder / f"{timing.name}.json").read_text())
     except (FileNotFoundError, ValueError):
         return None
 
 
-def _key(job: Job, code: str) -> str:
-    weights = sorted(Path(job.task.model).iterdir()) if job.task.model else []
-    work = job.model_dump_json(include={"rung", "task", "trace"})
-    facts = (code, work, job.settings.repeats, [file.stat().st_mtime_ns for file in weights])
+def _key(timing: Timing, code: str) -> str:
+    weights = sorted(Path(timing.task.model).iterdir()) if timing.task.model else []
+    work = timing.model_dump_json(include={"system", "task", "trace"})
+    facts = (code, work, timing.settings.repeats, [file.stat().st_mtime_ns for file in weights])
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -17,17 +18,17 @@ from drgrpo.bench.timer import graph_microseconds
 from drgrpo.bench.workloads import WORKLOADS, Workload, qwen_shaped_config, qwen_shaped_model
 from drgrpo.config import Config
 from drgrpo.errors import UserError
-from drgrpo.kernel_stages import why_no_kernels_run
 from drgrpo.model.shape import Shape
-from drgrpo.results import Figure, Outcome
+from drgrpo.records.outcome import Figure, Outcome
 from drgrpo.rollout import Engine
+from drgrpo.rollout.backend import why_no_kernels_run
 from drgrpo_kernels.attention import decode_attention
 
 AGREEMENT = 0.02  # relative; bf16 rounding alone gives about 0.003
 
 
-def microbench(config: Config) -> Outcome:
-    if reason := why_no_kernels_run(config):
+def microbench(config: Config, folder: Path) -> Outcome:
+    if reason := why_no_kernels_run(config.kernels):
         return Outcome(skipped=reason)
     # A process that has taken these measurements can abort in free() while Python shuts down
     # (seen with torch 2.11), which would fail a stage whose results are complete.

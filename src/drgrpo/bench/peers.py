@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from drgrpo.bench.jobs import Job, Measure, Sample, Sampler
 from drgrpo.bench.rollouts import warm
+from drgrpo.bench.timing import Measure, Sample, Sampler, Timing
 
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -18,16 +18,16 @@ VLLM_ENVIRONMENT = {
 }
 
 
-def vllm(job: Job) -> Measure:
+def vllm(timing: Timing) -> Measure:
     """Without log-probs and without detokenising, which is vLLM at its fastest."""
     for name, value in VLLM_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from vllm import LLM, SamplingParams
 
-    task = job.task
+    task = timing.task
     length = max(map(len, task.prompts)) + task.new_tokens
     with TemporaryDirectory() as folder:
-        # The same weights as every other rung's, so that its output can be checked.
+        # The same weights as every other system's, so that its output can be checked.
         model = task.load()
         model.save_pretrained(folder)
         attention = model.base_model.layers[0].self_attn
@@ -62,11 +62,11 @@ def vllm(job: Job) -> Measure:
         requests = llm.generate(prompts, settings, use_tqdm=False)
         return _padded([row.token_ids for request in requests for row in request.outputs])
 
-    return warm(job, lambda: sample, explained=False)
+    return warm(timing, lambda: sample, explained=False)
 
 
-def generate_batch(job: Job) -> Measure:
-    task = job.task
+def generate_batch(timing: Timing) -> Measure:
+    task = timing.task
     # cuDNN attention makes a plan for every key length that the batch passes through.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -98,7 +98,7 @@ def generate_batch(job: Job) -> Measure:
 
         return sample
 
-    return warm(job, build, explained=False)
+    return warm(timing, build, explained=False)
 
 
 def _padded(rows: list[list[int]]) -> Sample:

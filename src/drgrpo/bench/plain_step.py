@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from drgrpo import objective
-from drgrpo.bench.generate_rungs import Generate
-from drgrpo.bench.jobs import Job, Measure, left_padded
+from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.rollouts import BRIEF
 from drgrpo.bench.steps import Phases, clock, made_up_tokenizer, mixed_rewards, step_timer
+from drgrpo.bench.timing import Measure, Timing, left_padded
 
 
-def plain_step(job: Job) -> Measure:
-    task, settings = job.task, job.task.update
+def plain_step(timing: Timing) -> Measure:
+    task, settings = timing.task, timing.task.update
     model, reference = task.load(), task.load()
     tokenizer = made_up_tokenizer(model.config.vocab_size)
     optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate)
@@ -45,7 +45,7 @@ def plain_step(job: Job) -> Measure:
         }
 
     step(0, min(BRIEF[1], task.new_tokens))
-    return step_timer(job, "plain_loop", model, step)
+    return step_timer(timing, "plain_loop", model, step)
 
 
 def _logprobs(model: Any, prompts: Tensor, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Warms, times, explains and checks a rollout, in the same way for every rung."""
+"""Warms, times, explains and checks a rollout, in the same way for every system."""
 
 import statistics
 from collections.abc import Callable
@@ -7,24 +7,24 @@ from functools import partial
 import torch
 
 from drgrpo.bench import checks
-from drgrpo.bench.jobs import Job, Measure, Result, Sample, Sampler
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.timer import wall_seconds
+from drgrpo.bench.timing import Measure, Result, Sample, Sampler, Timing
 from drgrpo.config.bench import BenchConfig
 from drgrpo.integration.activity import Activity, gpu_activity
 from drgrpo.integration.guard import Compilation, faults, watch_compiler
-from drgrpo.results import Figure
+from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 
-BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow rung's whole rollout
+BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow system's whole rollout
 
 
-def stock_graph(job: Job) -> Measure:
-    return warm(job, lambda: StockGraph(job.task.load(), job.task), guarded=True)
+def stock_graph(timing: Timing) -> Measure:
+    return warm(timing, lambda: StockGraph(timing.task.load(), timing.task), guarded=True)
 
 
-def engine(job: Job) -> Measure:
-    task = job.task
+def engine(timing: Timing) -> Measure:
+    task = timing.task
 
     def build() -> Sampler:
         model = task.load()
@@ -38,11 +38,11 @@ def engine(job: Job) -> Measure:
 
         return sample
 
-    return warm(job, build, guarded=True)
+    return warm(timing, build, guarded=True)
 
 
 def warm(
-    job: Job,
+    timing: Timing,
     build: Callable[[], Sampler],
     *,
     guarded: bool = False,
@@ -52,10 +52,10 @@ def warm(
 ) -> Measure:
     """Builds and warms a sampler, and returns the function that measures it.
 
-    `guarded` rungs are meant to stay compiled and in CUDA graphs. `brief` ones are warmed and
+    `guarded` systems are meant to stay compiled and in CUDA graphs. `brief` ones are warmed and
     profiled on a few tokens. `greedy` gives a further output to check.
     """
-    task = job.task
+    task = timing.task
     with watch_compiler() as cold:
         sampler = build()
         for seed in (0, 1):
@@ -65,17 +65,17 @@ def warm(
         samples: list[Sample] = []
         with watch_compiler() as later:
             seconds = repeat(
-                lambda: samples.append(sampler(task.new_tokens, len(samples))), job.settings
+                lambda: samples.append(sampler(task.new_tokens, len(samples))), timing.settings
             )
         steps = [int(sample.lengths.max()) for sample in samples]
         per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
-        figure = Figure.median("rollout", task.name, job.rung, "ms per step", per_step)
+        figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)
         result = Result(figures=[figure])
-        print(figure, flush=True)  # into the rung's log, in case a later part fails
+        print(figure, flush=True)  # into the system's log, in case a later part fails
 
         launches = None
         if explained:
-            activity = _profile(job, sampler, brief)
+            activity = _profile(timing, sampler, brief)
             result.explanation = _explain(figure, cold, later, activity, samples[0], seconds)
             launches = activity.graph_launches if torch.cuda.is_available() else None
         if guarded:
@@ -88,21 +88,21 @@ def warm(
 
 
 def repeat(call: Callable[[], object], settings: BenchConfig) -> list[float]:
-    """Seconds for each call. A slow rung stops early, once it has used `repeat_seconds`."""
+    """Seconds for each call. A slow system stops early, once it has used `repeat_seconds`."""
     seconds: list[float] = []
     while len(seconds) < settings.repeats and sum(seconds) < settings.repeat_seconds:
         seconds += wall_seconds(call, 1)
     return seconds
 
 
-def _profile(job: Job, sampler: Sampler, brief: bool) -> Activity:
+def _profile(timing: Timing, sampler: Sampler, brief: bool) -> Activity:
     """Totals for a whole rollout with seed 0, prefill included."""
-    whole = job.task.new_tokens
+    whole = timing.task.new_tokens
     if not brief or whole <= BRIEF[1]:
-        return gpu_activity(partial(sampler, whole, 0), job.trace)
+        return gpu_activity(partial(sampler, whole, 0), timing.trace)
     few, more = BRIEF
     start = gpu_activity(partial(sampler, few, 0))
-    end = gpu_activity(partial(sampler, more, 0), job.trace)
+    end = gpu_activity(partial(sampler, more, 0), timing.trace)
     scale = (whole - few) / (more - few)
     return Activity(*(a + (b - a) * scale for a, b in zip(start, end, strict=True)))
 

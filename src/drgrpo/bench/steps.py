@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from drgrpo.answers import is_correct
-from drgrpo.bench.jobs import Job, Measure, Result
 from drgrpo.bench.rollouts import repeat
-from drgrpo.results import Figure
+from drgrpo.bench.timing import Measure, Result, Timing
+from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
 from drgrpo.train.update import Updater
@@ -20,8 +20,8 @@ from drgrpo.train.update import Updater
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 
 
-def drgrpo_step(job: Job) -> Measure:
-    task = job.task
+def drgrpo_step(timing: Timing) -> Measure:
+    task = timing.task
     if task.memory_cap_gib and torch.cuda.is_available():
         share = task.memory_cap_gib * 2**30 / torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
@@ -52,18 +52,18 @@ def drgrpo_step(job: Job) -> Measure:
         }
 
     step(0)
-    return step_timer(job, "drgrpo", model, step)
+    return step_timer(timing, "drgrpo", model, step)
 
 
-def step_timer(job: Job, system: str, model: Any, step: Callable[[int], Phases]) -> Measure:
+def step_timer(timing: Timing, system: str, model: Any, step: Callable[[int], Phases]) -> Measure:
     """`step` is warm, takes a seed, and returns its phases if it can tell them apart."""
-    workload = job.task.name
+    workload = timing.task.name
 
     def measure() -> Result:
         watched = model.base_model.layers[0].mlp.up_proj.weight
         before = watched.detach().clone()
         steps: list[Phases] = []
-        seconds = repeat(lambda: steps.append(step(len(steps) + 1)), job.settings)
+        seconds = repeat(lambda: steps.append(step(len(steps) + 1)), timing.settings)
 
         result = Result(figures=[Figure.median("train_step", workload, system, "s", seconds)])
         if steps[0]:

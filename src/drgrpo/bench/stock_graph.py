@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from drgrpo.bench.jobs import Sample, Task, left_padded
+from drgrpo.bench.timing import Sample, Task, left_padded
 
 STOP_CHECK_EVERY = 16  # steps; each check makes the host wait for the GPU
 

@@ -1,4 +1,4 @@
-"""The two clocks: the wall for whole jobs, and graph replay for kernels too short to launch."""
+"""The two clocks: the wall for whole timings, and graph replay for kernels too short to launch."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The process of one rung: it warms up, says so, waits for its turn, and measures."""
+"""The process of one system: it warms up, says so, waits for its turn, and measures."""
 
 import os
 import pkgutil
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 
-def main(job_file: Path, result_file: Path) -> None:
+def main(timing_file: Path, result_file: Path) -> None:
     started = time.perf_counter()
     turn = threading.Event()
     threading.Thread(target=_listen, args=(turn,), daemon=True).start()
@@ -17,15 +17,15 @@ def main(job_file: Path, result_file: Path) -> None:
     # Imported here so that start-up time includes them.
     import torch
 
-    from drgrpo.bench.jobs import Job
-    from drgrpo.bench.rungs import RUNGS
+    from drgrpo.bench.systems import SYSTEMS
+    from drgrpo.bench.timing import Timing
 
-    job = Job.model_validate_json(job_file.read_text())
-    measure = pkgutil.resolve_name(f"drgrpo.bench.{RUNGS[job.rung].prepare}")(job)
+    timing = Timing.model_validate_json(timing_file.read_text())
+    measure = pkgutil.resolve_name(f"drgrpo.bench.{SYSTEMS[timing.system].prepare}")(timing)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     startup_seconds = time.perf_counter() - started
-    job_file.with_suffix(".ready").touch()
+    timing_file.with_suffix(".ready").touch()
 
     turn.wait()
     result = measure()
@@ -36,7 +36,7 @@ def main(job_file: Path, result_file: Path) -> None:
 
 
 def _listen(turn: threading.Event) -> None:
-    """A byte on stdin gives the turn. Its end means that the runner died, and takes us with it."""
+    """A byte on stdin gives the turn. Its end means that its parent died, and takes us with it."""
     while os.read(sys.stdin.fileno(), 1):
         turn.set()
     os.killpg(0, signal.SIGKILL)

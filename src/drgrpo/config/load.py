@@ -14,7 +14,7 @@ from drgrpo.config.schema import Config
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
 
-PRESETS = Path(__file__).parents[1] / "presets"
+PRESETS = Path(__file__).with_name("presets")
 
 
 def load_config(overrides: Mapping[str, Any]) -> Config:

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from drgrpo.config.bench import BenchConfig
+from drgrpo.config.data import DatasetConfig, PromptConfig
+from drgrpo.config.reward import RewardConfig
 from drgrpo.config.section import Section
-from drgrpo.config.task import DatasetConfig, EvaluationConfig, PromptConfig, RewardConfig
-from drgrpo.config.training import RolloutConfig, TrainConfig, UpdateConfig
+from drgrpo.config.training import EvaluationConfig, RolloutConfig, TrainConfig, UpdateConfig
 
 RESULTS = Path("results")
 REFERENCE_RUN = "reference"

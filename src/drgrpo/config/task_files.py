@@ -4,7 +4,8 @@ import ast
 import sys
 from pathlib import Path
 
-from drgrpo.config.task import GENERATED, RewardConfig
+from drgrpo.config.data import GENERATED
+from drgrpo.config.reward import RewardConfig
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

@@ -1,4 +1,4 @@
-"""Settings of the training loop."""
+"""Settings of the training loop, and of the evaluation after it."""
 
 from typing import Annotated, Literal
 
@@ -40,3 +40,9 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 2
     resume_after_upgrade: bool = False
     max_minutes: PositiveFloat | None = None
+
+
+class EvaluationConfig(Section):
+    max_new_tokens: PositiveInt = 512
+    pass_at: tuple[PositiveInt, ...] = ()
+    pass_at_temperature: PositiveFloat = 1.0

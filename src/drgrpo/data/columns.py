@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from drgrpo.answers import final_answer
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.limits import check_size
 from drgrpo.data.problem import Problem, from_saved, is_saved
 from drgrpo.errors import UserError

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.columns import Row, candidates, to_problems
 from drgrpo.data.delimited import delimited_rows
 from drgrpo.data.limits import check_size

@@ -11,7 +11,7 @@ import httpx
 import huggingface_hub
 from huggingface_hub import errors
 
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.limits import check_size
 from drgrpo.errors import UserError
 

@@ -3,22 +3,23 @@
 import hashlib
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 from drgrpo.answers import MARKERS, as_number
 from drgrpo.config import Config
-from drgrpo.config.task import PromptConfig
+from drgrpo.config.data import PromptConfig
 from drgrpo.data.problem import Problem, from_saved, save_split
+from drgrpo.data.prompts import prompt_lengths, prompt_text
 from drgrpo.data.sources import Splits, read_source
 from drgrpo.data.splits import SPLITS, complete, separate
 from drgrpo.errors import UserError
-from drgrpo.prompts import prompt_lengths, prompt_text
-from drgrpo.results import Outcome
+from drgrpo.records.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
 
-def prepare_data(config: Config) -> Outcome:
+def prepare_data(config: Config, folder: Path) -> Outcome:
     _check_marker(config)
     source = read_source(config.data, config.dataset)
     splits, repeats = separate(
@@ -34,7 +35,6 @@ def prepare_data(config: Config) -> Outcome:
         fitting = _that_fit(splits[name], name, tokenizer, config.prompt)
         too_long[name], splits[name] = len(splits[name]) - len(fitting), fitting
 
-    folder = config.folder("prepare_data")
     folder.mkdir(parents=True, exist_ok=True)
     for name in SPLITS:
         save_split(folder / f"{name}.jsonl", splits[name])

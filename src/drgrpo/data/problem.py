@@ -18,6 +18,10 @@ class Problem:
     question: str
     answer: str
     extra: dict[str, Any] = field(default_factory=dict, compare=False)
+    # A chat prompt, whole. `question` is then the text of its last user turn.
+    messages: list[dict[str, Any]] | None = field(default=None, hash=False)
+    # The answer as its source typed it, where that was not text.
+    original_answer: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "answer", str(self.answer))  # Problem("2 + 2?", 4) is natural

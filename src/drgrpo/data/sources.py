@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drgrpo.config.task import GENERATED, DatasetConfig
+from drgrpo.config.data import GENERATED, DatasetConfig
 from drgrpo.config.task_files import DATA_SUFFIXES, data_files
 from drgrpo.data.columns import to_problems
 from drgrpo.data.files import read_problems

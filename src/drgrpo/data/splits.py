@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 
-from drgrpo.config.task import DatasetConfig
+from drgrpo.config.data import DatasetConfig
 from drgrpo.data.problem import Problem
 from drgrpo.data.sources import Splits
 from drgrpo.errors import UserError

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drgrpo.errors import UserError
-from drgrpo.grading import is_right
+from drgrpo.rewards.checkers import is_right
 
 FORMAT = 1
 Row = Mapping[str, Any]

@@ -5,9 +5,9 @@ from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.evaluate.rows import FORMAT, regrade
 from drgrpo.progress import progress
-from drgrpo.prompts import encode_prompts
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
 

@@ -13,9 +13,9 @@ from drgrpo.data.prepare import content_hash, load_split
 from drgrpo.errors import UserError
 from drgrpo.evaluate.sampling import answer, sample
 from drgrpo.evaluate.scores import GRADINGS, summarise
-from drgrpo.grading import require_checker
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
-from drgrpo.results import Figure, Outcome
+from drgrpo.records.outcome import Figure, Outcome
+from drgrpo.rewards.checkers import require_checker
 from drgrpo.rollout import Engine
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,12 @@ log = logging.getLogger(__name__)
 GSM8K_TEST_HASH = "2e8e4740ebe52e1fdb27c07f75b2957e7bbb4cfe5c73072da7398fd7353e24dd"
 
 
-def evaluate(config: Config) -> Outcome:
+def evaluate(config: Config, folder: Path) -> Outcome:
     problems = load_split(config, "test")
     require_checker(config.reward.checker)
     trained = config.folder("train") / "model"
     if not trained.is_dir():
         raise UserError(f"{trained} is missing: run train first, with the same `run`")
-    folder = config.folder("evaluate")
     folder.mkdir(parents=True, exist_ok=True)
 
     # One engine serves both: it reads the model's weights on every call, and keeps its graphs.

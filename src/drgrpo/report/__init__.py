@@ -1,1 +1,1 @@
-"""The evidence of a run: records, W&B, the audit and the HTML page. Imports no torch."""
+"""headline.csv, the plots and the page."""

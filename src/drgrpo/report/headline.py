@@ -4,8 +4,8 @@ import csv
 import io
 from collections.abc import Mapping
 
-from drgrpo.report.records import Record
-from drgrpo.results import Figure
+from drgrpo.records.outcome import Figure
+from drgrpo.records.record import Record
 
 HEADLINE = "headline.csv"
 COLUMNS = ("measure", "workload", "system", "value", "unit", "gpu", "commit")

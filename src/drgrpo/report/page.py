@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drgrpo.report import labels, plots
 from drgrpo.report.labels import PHASES, number, system_name
-from drgrpo.report.run import Row, Run
+from drgrpo.report.results import Results, Row
 
 MOST_COMPLETIONS = 2000
 CHANGES = {
@@ -29,7 +29,7 @@ class Card(NamedTuple):
     context: str
 
 
-def render(run: Run, most_completions: int = MOST_COMPLETIONS) -> str:
+def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
     templates = Environment(
         loader=PackageLoader("drgrpo.report"),
         autoescape=True,
@@ -56,7 +56,7 @@ def render(run: Run, most_completions: int = MOST_COMPLETIONS) -> str:
     )
 
 
-def _cards(run: Run) -> list[Card]:
+def _cards(run: Results) -> list[Card]:
     cards = []
     if scores := run.scores:
         before, after = (scores[model]["lenient"]["accuracy"] for model in ("before", "after"))
@@ -80,7 +80,7 @@ def _cards(run: Run) -> list[Card]:
     return cards
 
 
-def _headline(run: Run) -> list[list[Row]]:
+def _headline(run: Results) -> list[list[Row]]:
     """A table for each measure and workload. A ratio is given only between figures of one card."""
     tables = []
     for _, group in groupby(run.headline, lambda pair: (pair[0].measure, pair[0].workload)):
@@ -99,7 +99,7 @@ def _headline(run: Run) -> list[list[Row]]:
     return tables
 
 
-def _phases(run: Run) -> list[Row]:
+def _phases(run: Results) -> list[Row]:
     """The timing stages' steps, then the mean step of this run's own training."""
     rows = run.gathered("phases")
     if steps := [row for row in run.metrics if "seconds_rollout" in row]:
@@ -113,7 +113,7 @@ def _by_workload(rows: list[Row]) -> dict[str, list[Row]]:
     return {name: [row for row in rows if row["workload"] == name] for name in workloads}
 
 
-def _pairs(run: Run, most: int) -> list[Row]:
+def _pairs(run: Results, most: int) -> list[Row]:
     """The first problems of the test split, so that none is chosen for how it turned out."""
     befores, afters = (run.rows("evaluate", f"{model}.jsonl") for model in ("before", "after"))
     return [
@@ -126,7 +126,7 @@ def _spread(rows: list[Row], most: int) -> list[Row]:
     return rows[:: len(rows) // most + 1] if most else []
 
 
-def _pictures(run: Run) -> dict[str, str]:
+def _pictures(run: Results) -> dict[str, str]:
     """Plots that other stages drew, such as an ablation's."""
     paths = [
         run.folder / stage / name

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from drgrpo.records.outcome import Figure
 from drgrpo.report.labels import PHASES, number, system_name, system_rank
-from drgrpo.report.run import Row
-from drgrpo.results import Figure
+from drgrpo.report.results import Row
 
 OURS, KERNEL, WARM, GREY, INK = "#0b6bcb", "#6fb0ea", "#d9730d", "#98a1ad", "#1c2430"
 COLOURS = {"drgrpo": OURS, "generate_kernel_op": KERNEL, "generate_kernel_naive": WARM}

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure as Canvas
 
 from drgrpo.report import panels
 from drgrpo.report.labels import MEASURES, workload_name
-from drgrpo.report.run import Run
+from drgrpo.report.results import Results
 
 STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -72,7 +72,7 @@ def data_uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def ladders(run: Run, measure: str, aligned: bool = False) -> list[Chart]:
+def ladders(run: Results, measure: str, aligned: bool = False) -> list[Chart]:
     """A chart for each workload. Aligned ones all have a row for every system."""
     workloads, charts = run.figures(measure), []
     for workload, figures in workloads.items():
@@ -84,7 +84,7 @@ def ladders(run: Run, measure: str, aligned: bool = False) -> list[Chart]:
     return charts
 
 
-def learning(run: Run, curves: Sequence[Curve] = CURVES) -> list[Chart]:
+def learning(run: Results, curves: Sequence[Curve] = CURVES) -> list[Chart]:
     return [
         Chart(
             title,
@@ -95,7 +95,7 @@ def learning(run: Run, curves: Sequence[Curve] = CURVES) -> list[Chart]:
     ]
 
 
-def scores(run: Run) -> Chart:
+def scores(run: Results) -> Chart:
     draw = partial(panels.before_and_after, scores=run.scores)
     return Chart("Test accuracy before and after training", draw)
 
@@ -110,7 +110,7 @@ def kernels(workload: str, rows: list[dict[str, Any]]) -> Chart:
     return Chart(f"The decode step's kernels, {workload}", draw, _height(shown))
 
 
-def save_pngs(run: Run, folder: Path) -> None:
+def save_pngs(run: Results, folder: Path) -> None:
     """Writes each plot that the run has data for, and removes an old one that it has not."""
     ladder = ladders(run, "rollout", aligned=True)
     curves = learning(run, CURVES[:2]) + ([scores(run)] if run.scores else [])

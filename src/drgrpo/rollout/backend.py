@@ -12,6 +12,14 @@ from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampli
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import verify
 
+TORCH_KERNELS = "kernels=torch asks for the PyTorch references"
+
+
+def why_no_kernels_run(kernels: str) -> str | None:
+    if not torch.cuda.is_available():
+        return "no CUDA GPU was found"
+    return TORCH_KERNELS if kernels == "torch" else None
+
 
 def compute_dtype(model: Any) -> torch.dtype:
     """bf16 on a GPU that multiplies it natively, fp32 on an older one, the model's own on a CPU."""

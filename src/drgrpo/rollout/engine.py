@@ -12,8 +12,8 @@ from drgrpo.model import loading
 from drgrpo.model.decoder import Decoder
 from drgrpo.rollout.backend import compute_dtype, require_kernels
 from drgrpo.rollout.cache import Cache, Capacity, default_budget, plan
+from drgrpo.rollout.decoding import Decoding
 from drgrpo.rollout.prefill import runs_within
-from drgrpo.rollout.runner import Runner
 from drgrpo.rollout.sampling import Sampling
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.step import Step
@@ -61,7 +61,7 @@ class Engine:
         self._eos_ids = tuple(loading.eos_ids(model) if eos_ids is None else eos_ids)
         budget = default_budget(self._device) if memory_gib is None else int(memory_gib * 2**30)
         self._budget = budget // (shape.cache_values_per_token * self.dtype.itemsize)
-        self._runner: Runner | None = None
+        self._decoding: Decoding | None = None
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -84,7 +84,7 @@ class Engine:
         settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
         self._check(prompts, group_size, max_new_tokens, seed)
         sizes = list(map(len, prompts))
-        runner = self._reserve(plan(sizes, group_size, max_new_tokens, self._budget))
+        decoding = self._reserve(plan(sizes, group_size, max_new_tokens, self._budget))
         self._decoder.load(self._model)
 
         count = len(prompts) * group_size
@@ -92,27 +92,27 @@ class Engine:
         tokens = torch.empty(count, max_new_tokens, dtype=torch.int64, device=self._device)
         logprobs = torch.empty_like(tokens, dtype=torch.float32)
         lengths = tokens.new_empty(count)
-        for wave in runs_within(prompts, runner.cache.capacity.prompt_tokens):
+        for wave in runs_within(prompts, decoding.cache.capacity.prompt_tokens):
             rows = slice(wave.start * group_size, wave.stop * group_size)
             results = tokens[rows], logprobs[rows], lengths[rows]
-            scheduler = Scheduler(runner.cache, prompts[wave], streams[rows], *results)
-            runner.prefill([prompt[:-1] for prompt in prompts[wave]])
-            runner.decode(scheduler, settings, on_progress)
+            scheduler = Scheduler(decoding.cache, prompts[wave], streams[rows], *results)
+            decoding.prefill([prompt[:-1] for prompt in prompts[wave]])
+            decoding.decode(scheduler, settings, on_progress)
         return self._tidy(tokens, logprobs, lengths, ignore_eos)
 
-    def _reserve(self, needed: Capacity) -> Runner:
+    def _reserve(self, needed: Capacity) -> Decoding:
         """Keeps the cache, and the graphs captured on it, unless the request outgrows it."""
-        if self._runner is not None:
-            both = needed.union(self._runner.cache.capacity)
-            if both == self._runner.cache.capacity:
-                return self._runner
+        if self._decoding is not None:
+            both = needed.union(self._decoding.cache.capacity)
+            if both == self._decoding.cache.capacity:
+                return self._decoding
             needed = both if both.tokens <= self._budget else needed
-        self._runner = None  # frees the old cache first
+        self._decoding = None  # frees the old cache first
         cache = Cache(self._decoder.shape, needed, self.dtype, self._device)
-        self._runner = Runner(
+        self._decoding = Decoding(
             Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
         )
-        return self._runner
+        return self._decoding
 
     def _check(self, prompts: list[list[int]], group_size: int, new_tokens: int, seed: int) -> None:
         if not prompts or group_size < 1:

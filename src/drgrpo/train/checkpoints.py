@@ -20,9 +20,10 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from drgrpo.errors import UserError
+from drgrpo.model.saving import WEIGHTS, save_model
 
 FORMAT = 1
-WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
 ADVICE = ". To carry on from it, stop and set train.resume_after_upgrade to true."
 log = logging.getLogger(__name__)
 
@@ -111,19 +112,6 @@ def restore(
         # A copy, so that the optimiser does not keep a deleted checkpoint's file mapped.
         optimizer.state[weights[name]][kind] = tensor.to(model.device, copy=True)
     return _read_state(folder)
-
-
-def save_model(model: PreTrainedModel, tokenizer: Any, folder: Path) -> None:
-    """Writes a Hugging Face folder, in fp32: bf16 would round most of a short run's change away.
-
-    Not save_pretrained, which refuses some generation configs that from_pretrained accepts.
-    """
-    weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
-    model.config.dtype = model.dtype
-    model.config.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class Head:
 
     def __init__(self, vocab_size: int, temperature: float) -> None:
         self.vocab_size = vocab_size
-        self.coldness = 1 / temperature
+        self.inverse_temperature = 1 / temperature
 
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -57,8 +57,14 @@ class Head:
 
                 # d log-prob / d logits = (one-hot − softmax) / temperature. The target's entry
                 # is worked out in fp32, because 1 − p in bf16 is all rounding when p is near 1.
-                scale = -slope * self.coldness
-                _fused(_scaled_softmax_, logits, log_total, scale, coldness=self.coldness)
+                scale = -slope * self.inverse_temperature
+                _fused(
+                    _scaled_softmax_,
+                    logits,
+                    log_total,
+                    scale,
+                    inverse_temperature=self.inverse_temperature,
+                )
                 at_target = (scale * scored.logprobs.expm1()).to(logits.dtype)
                 logits.scatter_(1, targets[at, None], at_target[:, None])
 
@@ -75,9 +81,11 @@ class Head:
         logits = hidden @ weight.T
         # Slicing the weight instead would leave an odd width, and so a slow matrix product.
         logits[:, self.vocab_size :].fill_(IMPOSSIBLE)
-        log_total, entropy = _fused(_normaliser, logits, coldness=self.coldness)
+        log_total, entropy = _fused(
+            _normaliser, logits, inverse_temperature=self.inverse_temperature
+        )
         chosen = logits.gather(1, targets[:, None])[:, 0].float()
-        return Scored(chosen * self.coldness - log_total, entropy), logits, log_total
+        return Scored(chosen * self.inverse_temperature - log_total, entropy), logits, log_total
 
 
 def _chunks(hidden: Tensor) -> Iterator[slice]:
@@ -87,33 +95,37 @@ def _chunks(hidden: Tensor) -> Iterator[slice]:
     return (slice(i * tokens // count, (i + 1) * tokens // count) for i in range(count))
 
 
-def _normaliser(logits: Tensor, coldness: float) -> tuple[Tensor, Tensor]:
+def _normaliser(logits: Tensor, inverse_temperature: float) -> tuple[Tensor, Tensor]:
     """The log-sum-exp and the entropy of each tempered row."""
     top = logits.amax(dim=1).float()
-    shifted = (logits.float() - top[:, None]) * coldness
+    shifted = (logits.float() - top[:, None]) * inverse_temperature
     weights = shifted.exp()
     total = weights.sum(dim=1)
-    return top * coldness + total.log(), total.log() - (weights * shifted).sum(dim=1) / total
+    return top * inverse_temperature + total.log(), total.log() - (weights * shifted).sum(
+        dim=1
+    ) / total
 
 
-def _scaled_softmax_(logits: Tensor, log_total: Tensor, scale: Tensor, coldness: float) -> None:
-    logits.copy_((logits.float() * coldness - log_total[:, None]).exp() * scale[:, None])
+def _scaled_softmax_(
+    logits: Tensor, log_total: Tensor, scale: Tensor, inverse_temperature: float
+) -> None:
+    logits.copy_((logits.float() * inverse_temperature - log_total[:, None]).exp() * scale[:, None])
 
 
-def _fused(function: Callable[..., Any], *rows: Tensor, coldness: float) -> Any:
+def _fused(function: Callable[..., Any], *rows: Tensor, inverse_temperature: float) -> Any:
     """Compiled on a GPU, where that spares every fp32 copy of the logits."""
     run = _compiled(function) if rows[0].is_cuda else function
-    return run(*rows, coldness=coldness)
+    return run(*rows, inverse_temperature=inverse_temperature)
 
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(function, fullgraph=True)
 
-    def run(*rows: Tensor, coldness: float) -> Any:
+    def run(*rows: Tensor, inverse_temperature: float) -> Any:
         # Only the count of rows varies. A constant width keeps the index arithmetic cheap.
         for tensor in rows:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*rows, coldness)
+        return compiled(*rows, inverse_temperature)
 
     return run

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from drgrpo.results import Tracker
+from drgrpo.records.outcome import Tracker
 from drgrpo.train import ranks
 from drgrpo.train.checkpoints import write_failure
 

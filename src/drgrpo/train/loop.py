@@ -9,11 +9,11 @@ import torch
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
+from drgrpo.data.prompts import encode_prompts, prompt_text
 from drgrpo.errors import UserError
 from drgrpo.evaluate.sampling import answer
 from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
-from drgrpo.prompts import encode_prompts, prompt_text
-from drgrpo.rewards import Rewards
+from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine, Rollout
 from drgrpo.rollout.text import completion_texts, token_lists
 from drgrpo.train import ranks

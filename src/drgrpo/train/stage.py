@@ -8,11 +8,12 @@ from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import load_split
 from drgrpo.errors import UserError
+from drgrpo.model.saving import save_model
 from drgrpo.progress import progress
-from drgrpo.results import Outcome, Tracker
-from drgrpo.rewards import Rewards
+from drgrpo.records.outcome import Outcome, Tracker
+from drgrpo.rewards.scoring import Rewards
 from drgrpo.train import ranks
-from drgrpo.train.checkpoints import Checkpoints, restore, save_model, whole_folder
+from drgrpo.train.checkpoints import Checkpoints, restore, whole_folder
 from drgrpo.train.faults import memory_explained, naming_last, stop_requests
 from drgrpo.train.identity import identity
 from drgrpo.train.journal import Journal, Row
@@ -56,15 +57,15 @@ def train_on(
     The caller clears those: they are three times the model's size, and a forced rerun should train.
     """
     with ranks.joined(), memory_explained():
-        run = Run(Trainer(config, problems, validation, rewards), tracker)
-        with naming_last(run.checkpoints), memory_explained():
-            run.start()
-            run.carry_on()
-            run.finish()
-    return run.journal.metrics, run.checkpoints
+        training = Training(Trainer(config, problems, validation, rewards), tracker)
+        with naming_last(training.checkpoints), memory_explained():
+            training.start()
+            training.carry_on()
+            training.finish()
+    return training.journal.metrics, training.checkpoints
 
 
-class Run:
+class Training:
     """All that surrounds the steps. Every rank decides alike, and rank 0 alone writes."""
 
     def __init__(self, trainer: Trainer, tracker: Tracker | None) -> None:

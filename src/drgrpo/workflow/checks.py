@@ -5,7 +5,7 @@ import logging
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
-from drgrpo.report.records import read_record
+from drgrpo.records.record import read_record
 from drgrpo.workflow.jobs import Job
 from drgrpo.workflow.stamps import Stamp, read_stamp
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.config.load import flatten, load_config, merge, to_arguments
+from drgrpo.config.sweep import variants
 from drgrpo.config.task_files import data_files, reward_files
 from drgrpo.workflow import fingerprints
 from drgrpo.workflow.stages import COMPARISONS, STAGES, TIME_ROLLOUTS
 from drgrpo.workflow.stamps import read_stamp, stamp_path
-from drgrpo.workflow.variants import variants
 
 TOKENIZER = ("tokenizer", "special_tokens", "added_tokens", "vocab", "merges", "chat_template")
 

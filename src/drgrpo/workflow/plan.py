@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.errors import UserError
-from drgrpo.workflow.apptainer import apptainer_environment
+from drgrpo.stages.apptainer import apptainer_environment
 from drgrpo.workflow.jobs import Job, Run
 from drgrpo.workflow.stages import COMPARISONS
 from drgrpo.workflow.stamps import read_stamp, remove_stamps

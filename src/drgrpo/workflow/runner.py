@@ -15,13 +15,13 @@ from pathlib import Path
 
 from drgrpo.errors import UserError
 from drgrpo.progress import console
-from drgrpo.report.provenance import describe_code
-from drgrpo.report.records import RECORD, Record, write_record
-from drgrpo.report.tracking import track
-from drgrpo.results import Outcome, Tracker
+from drgrpo.records.outcome import Outcome, Tracker
+from drgrpo.records.provenance import describe_code
+from drgrpo.records.record import RECORD, Record, write_record
+from drgrpo.stages.logs import logging_to
+from drgrpo.tracking.live import track
 from drgrpo.workflow.checks import check_gpu, check_upstream
 from drgrpo.workflow.jobs import Job
-from drgrpo.workflow.logs import logging_to
 from drgrpo.workflow.stamps import Stamp, read_stamp, remove_stamps, write_stamp
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,9 @@ def _run_and_record(job: Job, inputs: list[Path]) -> tuple[Record, list[Path]]:
 
 def _call(job: Job, tracker: Tracker | None) -> Outcome:
     function = pkgutil.resolve_name(job.stage.function)
-    return function(job.config, tracker) if job.name == "train" else function(job.config)
+    return (
+        function(job.config, tracker) if job.name == "train" else function(job.config, job.folder)
+    )
 
 
 def _release_gpu_memory() -> None:

@@ -24,9 +24,9 @@ MODEL = ("model", "model_revision")
 DEVICE = ("gpu", "kernels")
 
 LOADING = ("drgrpo/model/loading.py", "drgrpo/model/shape.py")
-KERNELS = ("drgrpo_kernels", "drgrpo/kernel_stages.py", "drgrpo/rollout/backend.py")
+KERNELS = ("drgrpo_kernels", "drgrpo/stages/kernels.py", "drgrpo/rollout/backend.py")
 ENGINE = ("drgrpo_kernels", "drgrpo/model", "drgrpo/rollout")
-GRADING = ("drgrpo/answers.py", "drgrpo/grading.py")
+GRADING = ("drgrpo/answers.py", "drgrpo/rewards/checkers.py")
 UPDATE = tuple(
     f"drgrpo/train/{name}.py" for name in ("batches", "budget", "head", "ranks", "update")
 )
@@ -40,7 +40,7 @@ LADDER = (
     "drgrpo/integration/activity.py",
     "drgrpo/integration/guard.py",
     "drgrpo/objective.py",
-    "drgrpo/presets/article.yaml",
+    "drgrpo/config/presets/article.yaml",
 )
 PEERS_ONLY = (
     "bench.peers",
@@ -55,17 +55,17 @@ STAGES = {
         "Read, check and split the problems.",
         "drgrpo.data.prepare:prepare_data",
         settings=("data", "dataset", "prompt", *MODEL),  # the tokenizer counts over-long prompts
-        sources=("drgrpo/data", "drgrpo/answers.py", "drgrpo/prompts.py", *LOADING),
+        sources=("drgrpo/data", "drgrpo/answers.py", "drgrpo/data/prompts.py", *LOADING),
     ),
     "build_kernels": Stage(
         "Compile the CuTe DSL kernels for the model's shape. Needs no GPU.",
-        "drgrpo.kernel_stages:build_kernels",
+        "drgrpo.stages.kernels:build_kernels",
         settings=(*MODEL, *DEVICE),
         sources=(*KERNELS, *LOADING, WORKLOADS),
     ),
     "verify_kernels": Stage(
         "Check the kernels against fp64 on this GPU.",
-        "drgrpo.kernel_stages:verify_kernels",
+        "drgrpo.stages.kernels:verify_kernels",
         needs=("build_kernels",),
         settings=DEVICE,
     ),
@@ -113,10 +113,10 @@ STAGES = {
             "drgrpo/evaluate/rows.py",
             "drgrpo/evaluate/sampling.py",
             "drgrpo/objective.py",
-            "drgrpo/prompts.py",
-            "drgrpo/rewards.py",
+            "drgrpo/data/prompts.py",
+            "drgrpo/rewards/scoring.py",
             "drgrpo/train",
-            "drgrpo/user_rewards.py",
+            "drgrpo/rewards/functions.py",
         ),
         except_for=(
             "train.checkpoint_every",
@@ -150,15 +150,15 @@ STAGES = {
     ),
     "sweep": Stage(
         "Summarise the runs over sweep.seeds and sweep.settings.",
-        "drgrpo.workflow.comparison:sweep",
+        "drgrpo.report.sweep:sweep",
         settings=("sweep",),
-        sources=("drgrpo/workflow/comparison.py", "drgrpo/workflow/curves.py"),
+        sources=("drgrpo/report/sweep.py", "drgrpo/report/curves.py"),
     ),
     "ablation": Stage(
         "Summarise the runs of Dr. GRPO and of GRPO over sweep.seeds.",
-        "drgrpo.workflow.comparison:ablation",
+        "drgrpo.report.sweep:ablation",
         settings=("sweep.seeds",),
-        sources=("drgrpo/workflow/comparison.py", "drgrpo/workflow/curves.py"),
+        sources=("drgrpo/report/sweep.py", "drgrpo/report/curves.py"),
     ),
 }
 

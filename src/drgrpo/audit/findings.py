@@ -1,0 +1,134 @@
+"""Checks a run's hashes, and works its figures out again from the raw records."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from drgrpo.audit import recompute
+from drgrpo.audit.manifest import Manifest, read_manifest, with_included
+from drgrpo.errors import UserError
+from drgrpo.records.files import files_under, sha256
+from drgrpo.records.record import (
+    RECORD,
+    Record,
+    read_record,
+    read_versioned,
+    seal_of,
+    stage_folders,
+)
+from drgrpo.report.headline import HEADLINE
+
+
+@dataclass
+class Findings:
+    """`notes` say what was checked and what could not be. Any fault fails the audit."""
+
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def audit(run_folder: Path) -> list[str]:
+    """The faults of a run or an export. None means that it passes."""
+    return examine(run_folder).faults
+
+
+def examine(run_folder: Path) -> Findings:
+    run_folder, findings = Path(run_folder), Findings()
+    manifest = read_manifest(run_folder)
+    records = _read_records(run_folder, findings)
+    for name, expected in manifest.files.items():
+        findings.faults += _compare(run_folder, name, expected)
+    for stage, record in records.items():
+        findings.faults += _check_outputs(run_folder, record, manifest)
+        findings.faults += _check_inputs(run_folder, record, records)
+        findings.faults += recompute.check_stage(run_folder / stage, record)
+        findings.notes += _describe(run_folder, record, manifest)
+    findings.faults += recompute.check_headline(run_folder, f"report/{HEADLINE}", records)
+    every = with_included(records, run_folder, manifest.included)
+    findings.faults += recompute.check_headline(run_folder, HEADLINE, every)
+    for name in manifest.included:
+        findings.faults += [f"{name}: {fault}" for fault in audit(run_folder / name)]
+        findings.notes.append(f"{name}: an included export, checked in the same way")
+    findings.faults = list(dict.fromkeys(findings.faults))
+    findings.notes += describe_export(manifest)
+    return findings
+
+
+def describe_export(manifest: Manifest) -> list[str]:
+    notes = []
+    for stage, names in groupby(sorted(manifest.left_out), lambda name: name.partition("/")[0]):
+        listed = [name.partition("/")[2] for name in names]
+        more = f" and {len(listed) - 4} more" if len(listed) > 4 else ""
+        notes.append(f"Left out of the export, from {stage}: {', '.join(listed[:4])}{more}")
+    if manifest.rewritten:
+        notes.append(f"Rewritten, with no question text: {', '.join(manifest.rewritten)}")
+    return notes
+
+
+def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
+    records = {}
+    for folder in stage_folders(run_folder):
+        try:
+            stored, record = read_versioned(folder / RECORD), read_record(folder)
+        except UserError as error:
+            findings.faults.append(str(error))
+            continue
+        if record.seal != seal_of(stored):
+            findings.faults.append(f"{folder.name}/{RECORD} was edited after its stage wrote it")
+        if record.stage == folder.name:
+            records[record.stage] = record
+        else:
+            findings.faults.append(f"{folder.name}/{RECORD} is the record of {record.stage}")
+    return records
+
+
+def _check_outputs(run_folder: Path, record: Record, manifest: Manifest) -> list[str]:
+    faults = []
+    for name, expected in record.outputs.items():
+        path = f"{record.stage}/{name}"
+        original = manifest.rewritten.get(path) or manifest.left_out.get(path)
+        if original is None:
+            faults += _compare(run_folder, path, expected)
+        elif original != expected:
+            faults.append(f"{path} was exported from another file than the one recorded")
+    return faults
+
+
+def _check_inputs(run_folder: Path, record: Record, records: dict[str, Record]) -> list[str]:
+    faults = []
+    for path, expected in record.inputs.items():
+        stage, _, name = path.partition("/")
+        if stage not in records:
+            faults.append(f"{record.stage} read {path}, but {stage} has no usable record")
+            continue
+        now = sha256(run_folder / path) if name == RECORD else records[stage].outputs.get(name)
+        if now != expected:
+            faults.append(f"{record.stage} read another {path} than this run holds: run it again")
+    return faults
+
+
+def _compare(run_folder: Path, name: str, expected: str) -> list[str]:
+    if not (run_folder / name).is_file():
+        return [f"{name} is missing"]
+    return (
+        [] if sha256(run_folder / name) == expected else [f"{name} differs from its recorded hash"]
+    )
+
+
+def _describe(run_folder: Path, record: Record, manifest: Manifest) -> list[str]:
+    stage, folder = record.stage, run_folder / record.stage
+    if record.skipped:
+        return [f"{stage}: skipped. {record.skipped}"]
+    hashed = [name for name in record.outputs if f"{stage}/{name}" not in manifest.left_out]
+    raw = sum(stage == "evaluate" or bool(figure.samples) for figure in record.figures)
+    note = f"{stage}: record, outputs ({len(hashed)}) and inputs ({len(record.inputs)}) checked"
+    if record.figures:
+        note += f"; {raw} of {len(record.figures)} figures recomputed"
+    if record.outside_inputs:
+        note += f"; inputs from outside the run ({len(record.outside_inputs)}) not checked"
+    notes = [f"{note} ({record.code.label})"]
+    for path in files_under(folder):
+        name = path.relative_to(folder).as_posix()
+        if name not in (RECORD, *record.outputs) and f"{stage}/{name}" not in manifest.files:
+            notes.append(f"{stage}/{name} is in no record, and was not checked")
+    return notes

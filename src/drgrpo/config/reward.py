@@ -1,0 +1,50 @@
+"""Settings of the reward."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    field_validator,
+    model_validator,
+)
+
+from drgrpo.answers import Marker
+from drgrpo.config.section import Section
+
+Checker = Literal["builtin", "math_verify"]
+
+
+class RewardFunction(Section):
+    function: str
+    weight: float = 1.0
+    messages: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_bare_name(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_source_and_a_function(cls, function: str) -> str:
+        source, _, name = function.rpartition(":")
+        if not source or not name.isidentifier():
+            raise ValueError("must look like my_rewards.py:name or my_package.module:name")
+        return function
+
+    @property
+    def source(self) -> str:
+        return self.function.rpartition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+
+class RewardConfig(Section):
+    correct: float = 1.0
+    wrong_number: float = 0.0
+    cut_off: float | None = 0.0
+    grading: Literal["lenient", "strict"] = "lenient"
+    marker: Marker = "hashes"
+    checker: Checker = "builtin"
+    functions: tuple[RewardFunction, ...] = ()

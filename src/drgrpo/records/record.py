@@ -1,0 +1,170 @@
+"""record.json: what a stage found, and everything needed to trace it."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from drgrpo.config import Config
+from drgrpo.errors import UserError
+from drgrpo.records import provenance
+from drgrpo.records.files import digest, files_under, hash_folder, sha256, write_atomically
+from drgrpo.records.outcome import Outcome
+
+FORMAT = 1
+RECORD = "record.json"
+STAGE_ORDER = (
+    "prepare_data",
+    "build_kernels",
+    "verify_kernels",
+    "microbench",
+    "time_baseline",
+    "time_fused",
+    "compare_peers",
+    "train",
+    "evaluate",
+    "report",
+)
+LOADS_THE_MODEL = ("train", "evaluate")
+
+
+class Record(Outcome):
+    """`inputs` are named from the run's folder, `outputs` from the stage's. Hashes are SHA-256."""
+
+    format: int = FORMAT
+    stage: str
+    finished: str
+    seconds: float
+    command: list[str]
+    code: provenance.Code
+    versions: dict[str, str]
+    hardware: provenance.Hardware
+    model_revision: str | None
+    config: dict[str, Any]
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    outside_inputs: dict[str, str]
+    outputs: dict[str, str]
+    seal: str = ""
+
+    @property
+    def upstream(self) -> list[str]:
+        """The stages whose files this one read."""
+        return sorted({name.partition("/")[0] for name in self.inputs})
+
+
+def write_record(
+    config: Config,
+    stage: str,
+    outcome: Outcome,
+    inputs: Iterable[Path],
+    seconds: float,
+    settings: Mapping[str, Any],
+    code: provenance.Code | None = None,
+) -> Record:
+    """Call it last: it hashes every file that is in the stage's folder by then.
+
+    Describe `code` before a long stage starts, as the checkout may change while it runs.
+    """
+    folder = config.folder(stage)
+    outputs = hash_folder(folder)
+    outputs.pop(RECORD, None)
+    inside, outside = _hash_inputs(inputs, folder.parent)
+    revision = None
+    if stage in LOADS_THE_MODEL:
+        revision = provenance.model_revision(config.model, config.model_revision)
+    record = Record(
+        **outcome.model_dump(),
+        stage=stage,
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        seconds=round(seconds, 3),
+        command=[Path(sys.argv[0]).name, *map(_portable, sys.argv[1:])],
+        code=code or provenance.describe_code(),
+        versions=provenance.describe_versions(),
+        hardware=provenance.describe_hardware(),
+        model_revision=revision,
+        config=config.model_dump(mode="json"),
+        settings=dict(settings),
+        inputs=inside,
+        outside_inputs=outside,
+        outputs=outputs,
+    )
+    stored = {"format": FORMAT, "stage": stage} | record.model_dump(mode="json")
+    stored["seal"] = seal_of(stored)
+    write_atomically(folder / RECORD, json.dumps(stored, indent=1) + "\n")
+    return Record.model_validate(stored)
+
+
+def read_record(folder: Path) -> Record:
+    path = Path(folder) / RECORD
+    try:
+        return Record.model_validate(read_versioned(path))
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path} is damaged at '{field}': run its stage again.") from None
+
+
+def read_run(run_folder: Path) -> dict[str, Record]:
+    """The records of a run's finished stages, each after the stages that it read."""
+    return {folder.name: read_record(folder) for folder in stage_folders(run_folder)}
+
+
+def stage_folders(run_folder: Path) -> list[Path]:
+    found = sorted(path.parent for path in Path(run_folder).glob(f"*/{RECORD}"))
+    if not found:
+        raise UserError(f"{run_folder} holds no finished stage: name a run's folder, results/RUN.")
+    # An optional stage, such as an ablation, stands just before the report.
+    place = {stage: float(index) for index, stage in enumerate(STAGE_ORDER)}
+    return sorted(found, key=lambda folder: place.get(folder.name, place["report"] - 0.5))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Reads a JSON object that states its `format`, and refuses a newer one."""
+    try:
+        stored = json.loads(path.read_bytes())
+        newer = stored["format"] > FORMAT
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist: run its stage first.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged: run its stage again.") from None
+    if newer:
+        raise UserError(
+            f"{path} has format {stored['format']}, and this version reads up to {FORMAT}: "
+            "upgrade drgrpo."
+        )
+    return stored
+
+
+def seal_of(stored: Mapping[str, Any]) -> str:
+    """The hash of a stored object's other fields, which shows an edit to any of them."""
+    return digest({key: value for key, value in stored.items() if key != "seal"})
+
+
+def _hash_inputs(inputs: Iterable[Path], run_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    inside, outside = {}, {}
+    for given in map(Path, inputs):
+        for path in files_under(given) if given.is_dir() else [given]:
+            name = Path(os.path.relpath(path, run_folder))
+            if name.parts[0] != ".." and len(name.parts) > 1:
+                inside[name.as_posix()] = sha256(path)
+            else:
+                outside[_portable(str(path))] = sha256(path)
+    return inside, outside
+
+
+def _portable(text: str) -> str:
+    """Shortens an absolute path to one from the working folder, or else to its last two parts."""
+    flag, equals, value = text.rpartition("=")
+    path = Path(value)
+    if not path.is_absolute():
+        return text
+    if path.is_relative_to(Path.cwd()):
+        return f"{flag}{equals}{path.relative_to(Path.cwd())}"
+    if path.is_relative_to(Path.home()):
+        return f"{flag}{equals}~/{path.relative_to(Path.home())}"
+    return f"{flag}{equals}.../{'/'.join(path.parts[1:][-2:])}"

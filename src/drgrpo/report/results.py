@@ -1,0 +1,73 @@
+"""A run's records and raw rows, as the page and the plots read them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from drgrpo.records.files import read_rows
+from drgrpo.records.outcome import Figure
+from drgrpo.records.record import Record
+from drgrpo.report.headline import headline_figures
+from drgrpo.report.labels import system_rank
+
+Row = dict[str, Any]
+
+
+class Results:
+    def __init__(self, folder: Path, records: Mapping[str, Record]) -> None:
+        self.folder = folder
+        self.records = {stage: record for stage, record in records.items() if stage != "report"}
+        self.headline = headline_figures(self.records)
+
+    @property
+    def config(self) -> Row:
+        """Training's, because a timing stage may have last run under other training settings."""
+        return (self.records.get("train") or next(iter(self.records.values()))).config
+
+    @cached_property
+    def metrics(self) -> list[Row]:
+        return self.rows("train", "metrics.jsonl")
+
+    @property
+    def scores(self) -> Row:
+        return self.details("evaluate")
+
+    def rows(self, stage: str, name: str) -> list[Row]:
+        return read_rows(self.folder / stage / name) if stage in self.records else []
+
+    def details(self, stage: str) -> Row:
+        return self.records[stage].details if stage in self.records else {}
+
+    def gathered(self, key: str) -> list[Row]:
+        """The rows that all stages keep under a key, by workload and in the ladder's order."""
+        rows = [row for record in self.records.values() for row in record.details.get(key, [])]
+        workloads = [row["workload"] for row in rows]
+        return sorted(
+            rows,
+            key=lambda row: (workloads.index(row["workload"]), system_rank(row.get("system", ""))),
+        )
+
+    def figures(self, measure: str) -> dict[str, dict[str, Figure]]:
+        """By workload and system. Only figures from one card, ours, may stand side by side."""
+        pairs = [pair for pair in self.headline if pair[0].measure == measure]
+        found: dict[str, dict[str, Figure]] = {}
+        for figure, record in pairs:
+            if record.hardware.gpu == self.card(measure):
+                found.setdefault(figure.workload, {})[figure.system] = figure
+        return found
+
+    def card(self, measure: str) -> str | None:
+        pairs = [pair for pair in self.headline if pair[0].measure == measure]
+        ours = [pair for pair in pairs if pair[0].system == "drgrpo"]
+        return (ours or pairs)[0][1].hardware.gpu if pairs else None
+
+    def why_not(self, *stages: str) -> list[str]:
+        """Why any of these stages has nothing to show."""
+        reasons = []
+        for stage in stages:
+            if stage not in self.records:
+                reasons.append(f"{stage} has not been run.")
+            elif skipped := self.records[stage].skipped:
+                reasons.append(f"{stage} was skipped: {skipped}")
+        return reasons

@@ -1,0 +1,1 @@
+"""The built-in reward, its checkers, and users' functions."""

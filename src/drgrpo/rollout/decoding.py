@@ -1,0 +1,56 @@
+"""Drives one cache: prefills its prompts, and steps its rows until they have all stopped."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from drgrpo.rollout.graphs import Graphs
+from drgrpo.rollout.prefill import Prefill
+from drgrpo.rollout.sampling import Sampling
+from drgrpo.rollout.scheduler import Scheduler
+from drgrpo.rollout.step import Step
+from drgrpo_kernels.sampling import LIVE
+
+STEPS_BETWEEN_POLLS = 16
+STEPS_AHEAD = 2  # queued behind a poll, so that the GPU works while the host reads it
+
+
+def bucket(rows: int) -> int:
+    """The batch size that serves this many live rows: 16, 32, then multiples of 64."""
+    return 16 if rows <= 16 else 32 if rows <= 32 else -(-rows // 64) * 64
+
+
+class Decoding:
+    def __init__(self, step: Step) -> None:
+        self._step, self.cache = step, step.cache
+        self._graphs = Graphs() if self.cache.keys.is_cuda else None
+        self.prefill = Prefill(step.decoder, step.products, self.cache, self._graphs)
+
+    def decode(
+        self, scheduler: Scheduler, settings: Sampling, on_progress: Callable[[int], None] | None
+    ) -> None:
+        while scheduler.live:
+            if self._graphs is None:
+                self._step(scheduler.live, settings)
+            else:
+                self._replay_until_worth_regrouping(self._graphs, scheduler, settings)
+            if (finished := scheduler.regroup()) and on_progress:
+                on_progress(finished)
+
+    def _replay_until_worth_regrouping(
+        self, graphs: Graphs, scheduler: Scheduler, settings: Sampling
+    ) -> None:
+        count = min(bucket(scheduler.live), self.cache.capacity.slots)
+        step = partial(self._step, count, settings)
+        live, copied = torch.empty((), dtype=torch.int64, pin_memory=True), torch.cuda.Event()
+        for taken in range(1, settings.max_new_tokens - scheduler.fewest_tokens + 1):
+            graphs.run((count, settings), step)
+            if (taken + STEPS_AHEAD) % STEPS_BETWEEN_POLLS == 0:
+                live.copy_(self.cache.lanes[:, LIVE].sum(), non_blocking=True)
+                copied.record()
+            elif taken % STEPS_BETWEEN_POLLS == 0:
+                copied.synchronize()
+                left = int(live)
+                if left == 0 or bucket(left) < count or (scheduler.waiting and left < count):
+                    return

@@ -1,0 +1,1 @@
+"""Runs one stage: its settings, its log and its record."""

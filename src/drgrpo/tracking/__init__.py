@@ -1,0 +1,1 @@
+"""W&B. Nothing else imports it."""

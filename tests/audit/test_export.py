@@ -1,0 +1,159 @@
+import lzma
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from drgrpo.audit import export as exporting
+from drgrpo.audit.export import export
+from drgrpo.audit.findings import audit, examine
+from drgrpo.audit.redact import without_question
+from drgrpo.errors import UserError
+from drgrpo.evaluate.rows import regrade
+from drgrpo.records.files import hash_folder, read_rows
+from drgrpo.records.outcome import Figure, Outcome
+
+REFERENCE = Path("results/reference")
+NEWER = Figure(measure="rollout", workload="small", system="drgrpo", value=0.125, unit="ms")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Drawing the page's charts is most of an export's time."""
+    monkeypatch.setattr(exporting, "render", lambda run, completions: "page")
+
+
+def test_an_export_passes_its_audit_with_no_weights_libraries_or_questions(run):
+    (run / "wandb").mkdir()
+    (run / "wandb/run.wandb").write_text("offline")
+    lines = export(run)
+    shutil.rmtree(run)
+
+    findings = examine(REFERENCE)
+    assert not findings.faults
+    left_out = "Left out of the export, from train: model/config.json, model/model.safetensors"
+    assert left_out in lines and left_out in findings.notes
+    names = hash_folder(REFERENCE).keys()
+    assert names >= {"headline.csv", "report.html", "report/ladder.png", "evaluate/after.jsonl"}
+    assert {Path(name).suffix for name in names} == {".json", ".jsonl", ".csv", ".png", ".html"}
+    assert "prepare_data/test.jsonl" not in names
+    assert not [name for name in names if b"heron" in (REFERENCE / name).read_bytes()]
+
+
+@pytest.mark.parametrize("name", ["evaluate/after.jsonl", "headline.csv", "time_fused/record.json"])
+def test_an_edited_export_fails_its_audit(run, quick, name):
+    export(run)
+    (REFERENCE / name).write_text((REFERENCE / name).read_text().replace("5", "6"))
+    assert any(name in fault for fault in audit(REFERENCE))
+
+
+def test_an_export_cannot_excuse_a_file_by_an_edited_manifest(run, quick):
+    export(run)
+    manifest = REFERENCE / "export.json"
+    manifest.write_text(manifest.read_text().replace("evaluate/after", "evaluate/other"))
+    with pytest.raises(UserError, match="was edited"):
+        audit(REFERENCE)
+
+
+def test_long_completions_are_compressed_into_parts_under_the_limit(
+    run, made_up, quick, monkeypatch
+):
+    monkeypatch.setattr(exporting, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(exporting, "COMPRESS_OVER_BYTES", 10_000)
+    rows = made_up.rows(40, 2)
+    for row in rows:
+        row["completion"] = random.Random(row["index"]).randbytes(2000).hex() + "\u2028#### 5"
+        row["strict"], row["lenient"] = regrade(row)
+    shutil.rmtree(run / "report")
+    made_up.evaluation(rows, rows)
+    export(run)
+
+    parts = list(REFERENCE.glob("evaluate/after.jsonl*.xz"))
+    assert len(parts) > 1
+    assert all(path.stat().st_size <= 30_000 for path in REFERENCE.rglob("*"))
+    kept = read_rows(REFERENCE / "evaluate/after.jsonl")
+    assert [row["completion"] for row in kept] == [row["completion"] for row in rows]
+    assert not audit(REFERENCE)
+    parts[0].write_bytes(lzma.compress(b"{}\n")[:-9])
+    assert "differs from its recorded hash" in audit(REFERENCE)[0]
+
+
+def test_a_new_export_replaces_the_old_and_leaves_other_files_alone(run, quick):
+    export(run)
+    (REFERENCE / "notes.txt").write_text("mine")
+    for stage in ("report", "microbench"):
+        shutil.rmtree(run / stage)
+    shutil.rmtree(run / "train/model")
+    export(run)
+
+    assert not audit(REFERENCE)
+    assert not (REFERENCE / "microbench").exists()
+    assert (REFERENCE / "notes.txt").read_text() == "mine"
+
+
+def test_the_headline_gathers_included_exports_and_the_audit_covers_them(run, made_up, quick):
+    export(run, REFERENCE / "earlier")
+    for stage in ("report", "microbench", "time_fused"):
+        shutil.rmtree(run / stage)
+    made_up.stage("time_fused", Outcome(figures=[NEWER]))
+    export(run, REFERENCE, ["earlier"])
+
+    assert not audit(REFERENCE)
+    lines = (REFERENCE / "headline.csv").read_text().splitlines()
+    assert any(line.startswith("attention,") for line in lines), "only the earlier run has these"
+    (ours,) = [line for line in lines if line.startswith("rollout,small,drgrpo,")]
+    assert ",0.125," in ours
+    (REFERENCE / "earlier/train/metrics.jsonl").write_text("")
+    assert audit(REFERENCE)[0].startswith("earlier: train/metrics.jsonl differs")
+    with pytest.raises(UserError, match="earlier fails its audit"):
+        export(run, REFERENCE, ["earlier"])
+
+
+@pytest.mark.parametrize("name", ["absent", "..", "", "../reference"])
+def test_only_an_export_inside_the_destination_can_be_included(run, quick, name):
+    export(run)
+    before = hash_folder(REFERENCE)
+    with pytest.raises(UserError, match="holds no export named"):
+        export(run, REFERENCE, [name])
+    assert hash_folder(REFERENCE) == before
+
+
+def test_a_refused_export_changes_nothing(run, made_up, quick):
+    export(run)
+    before = hash_folder(Path("results"))
+    with pytest.raises(UserError, match="is not from an export"):
+        export(run, run)
+    with pytest.raises(UserError, match="is an export already"):
+        export(REFERENCE, Path("other"))
+    assert hash_folder(Path("results")) == before
+
+    before = hash_folder(REFERENCE)
+    made_up.forge(run / "time_fused", lambda record: record["figures"][0].update(value=1))
+    with pytest.raises(UserError, match="fails its audit"):
+        export(run)
+    (run / "train/samples.jsonl").write_text("")
+    with pytest.raises(UserError, match="is not the file that its stage wrote"):
+        export(run)
+    assert hash_folder(REFERENCE) == before
+
+
+def test_an_export_warns_of_a_path_that_a_setting_brought_in(made_up, quick):
+    config = made_up.config.model_copy(update={"data": str(Path.cwd() / "sums.csv")})
+    made_up.stage("prepare_data", config=config)
+    assert config.data in export(Path("results/made-up"))[-1]
+
+
+def test_a_quoted_question_loses_its_words_and_keeps_its_grade(made_up):
+    row = made_up.rows(1, 1)[0] | {"answer": "3"}
+    row["completion"] = "We know a HERON stands on one leg beside 2 quiet ponds and finds 3 more."
+    kept = without_question(row | {"samples": [row["completion"], "The heron rests."]})
+    assert kept["completion"] == "We know … 2 … 3 …."
+    assert kept["samples"] == [kept["completion"], "The heron rests."]
+    assert regrade(kept) == regrade(row) == (False, True)
+
+
+def test_a_quotation_stays_where_masking_it_would_change_the_grade(made_up):
+    text = "Some say that the answer is 4 but others count 9 herons"
+    row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": "4"}
+    assert regrade(without_question(row)) == regrade(row) == (False, True)

@@ -1,0 +1,83 @@
+import csv
+import json
+
+import pytest
+
+from drgrpo.config.load import load_config
+from drgrpo.config.sweep import variants
+from drgrpo.errors import UserError
+from drgrpo.records.outcome import Outcome
+from drgrpo.records.record import write_record
+from drgrpo.report.curves import across_seeds
+from drgrpo.report.sweep import ablation, sweep
+from drgrpo.workflow.jobs import Run
+
+
+def finish(run, accuracy, wrong_lengths):
+    config = load_config({"run": run})
+    rows = [{"step": 0, "validation_accuracy": 0.25}]
+    for step, length in enumerate(wrong_lengths, 1):
+        rows.append({"step": step, "seconds": step, "reward": 0.5, "accuracy": 0.5})
+        rows[-1] |= {"length_wrong": length} if length else {}
+    for stage in ("train", "evaluate"):
+        config.folder(stage).mkdir(parents=True)
+    (config.folder("train") / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    scores = {
+        "after": {"lenient": {"accuracy": accuracy}, "strict": {"accuracy": 0}},
+        "gain": {"lenient": {"points": 1}},
+    }
+    write_record(config, "evaluate", Outcome(details=scores), [], 0, {})
+
+
+def summary(config, stage):
+    config.folder(stage).mkdir(parents=True)
+    {"sweep": sweep, "ablation": ablation}[stage](config, config.folder(stage))
+    assert (config.folder(stage) / "curves.png").read_bytes().startswith(b"\x89PNG")
+    with (config.folder(stage) / "summary.csv").open() as file:
+        rows = list(csv.reader(file))
+    assert rows[0] == ["variant", "measure", "mean", "std", "min", "max", "seeds"]
+    return {(variant, measure): rest for variant, measure, *rest in rows[1:]}
+
+
+def test_an_ablation_gives_each_loss_its_mean_and_spread_over_seeds():
+    for seed, accuracy in enumerate([10, 20, 30]):
+        finish(f"r.loss-dr_grpo.seed{seed}", accuracy, [99] * 8 + [4, 6])
+        finish(f"r.loss-grpo.seed{seed}", 5, [99] * 8 + [None, 7 if seed else None])
+    rows = summary(load_config({"run": "r", "sweep.seeds": [0, 1, 2]}), "ablation")
+    assert rows["update.loss=dr_grpo", "test_lenient"] == ["20.0", "10.0", "10", "30", "3"]
+    assert rows["update.loss=dr_grpo", "length_wrong"][0] == "5.0"
+    assert rows["update.loss=grpo", "test_lenient"][:2] == ["5.0", "0.0"]
+    assert rows["update.loss=grpo", "length_wrong"] == ["7.0", "0.0", "7.0", "7.0", "2"]
+
+
+def test_one_seed_has_no_spread_and_a_prompt_stays_text():
+    template = r"$\nonsense{ {question}$"
+    grid = {"seeds": [4], "settings": {"prompt.template": [template]}}
+    config = load_config({"run": "r", "sweep": grid})
+    finish(variants(config, "sweep")[0].run, 10, [3])
+    assert summary(config, "sweep")[f"prompt.template={template}", "test_lenient"][1] == ""
+
+
+def test_a_sweep_runs_every_combination_with_every_seed_under_a_name_of_its_own():
+    grid = {"update.kl": [0, 0.04], "prompt.template": ["a/{question}", "a?{question}"]}
+    runs = Run({"steps": 9, "sweep": {"seeds": [1, 2], "settings": grid}}).variants("sweep")
+    configs = [run.config for run in runs]
+    assert len({config.run for config in configs}) == 8
+    assert len({(c.update.kl, c.prompt.template, c.seed) for c in configs}) == 8
+    assert {config.steps for config in configs} == {9}
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [({"update.k1": [0]}, "did you mean update.kl"), ({"seed": [1]}, "sweep.seeds")],
+)
+def test_a_mistake_in_a_sweep_is_found_before_any_run(grid, message):
+    with pytest.raises(UserError, match=message):
+        Run({"sweep.settings": grid}).variants("sweep")
+
+
+def test_a_long_curve_is_averaged_over_stretches_and_a_short_seed_drops_out():
+    long = [{"step": step, "x": step} for step in range(1, 81)]
+    steps, seeds = across_seeds([long, long[:2]], "x")
+    assert steps == list(range(2, 81, 2))
+    assert seeds[:2] == [[1.5, 1.5], [3.5]]
