@@ -10,16 +10,11 @@ from drgrpo.config.bench import BenchConfig
 from drgrpo.config.data import DatasetConfig, PromptConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.config.section import Section
+from drgrpo.config.tracking import WandbConfig
 from drgrpo.config.training import EvaluationConfig, RolloutConfig, TrainConfig, UpdateConfig
 
 RESULTS = Path("results")
 REFERENCE_RUN = "reference"
-
-
-class WandbConfig(Section):
-    project: str = "drgrpo"
-    entity: str | None = None
-    mode: Literal["auto", "offline", "disabled"] = "auto"
 
 
 class SweepConfig(Section):

@@ -1,0 +1,50 @@
+"""Where a run is logged in W&B."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import ValidationInfo, field_validator
+
+from drgrpo.config.section import Section
+from drgrpo.errors import UserError
+
+VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY"}
+SETTINGS = {"project": "wandb.project", "entity": "wandb.entity"}
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str = "drgrpo"
+    entity: str | None = None
+
+    @field_validator("project", "entity")
+    @classmethod
+    def _suits_wandb(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if info.data.get("mode") != "disabled" and (fault := _fault(name, SETTINGS)):
+            raise ValueError(fault)
+        return name
+
+
+def destination(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The project and the entity, from W&B's own variables or else from the `wandb` settings."""
+    chosen = {}
+    for key, variable in VARIABLES.items():
+        name = chosen[key] = os.environ.get(variable) or settings[key]
+        source = VARIABLES if os.environ.get(variable) else SETTINGS
+        if fault := _fault(name, source):
+            raise UserError(f"{source[key]}={name!r}: {fault}")
+    return chosen
+
+
+def _fault(name: str | None, source: Mapping[str, str]) -> str | None:
+    """W&B's rule for a project. An entity stands in the same paths, so it is held to it too."""
+    if not name or re.fullmatch(r"[^/\\#?%:\r\n]{1,128}", name):
+        return None
+    if pair := re.fullmatch(r"([\w.-]+)/([\w. -]+)", name):
+        return (
+            f"give the team and the project apart, as {source['entity']}={pair[1]} "
+            f"and {source['project']}={pair[2]}"
+        )
+    return "use one line of up to 128 characters, with none of / \\ # ? % :"
