@@ -72,7 +72,7 @@ def test_keeps_each_models_greedy_answer_to_every_test_problem(config, tiny_mode
                 eos_token_id=[0, 2],
                 suppress_tokens=list(range(len(tokenizer), model.config.vocab_size)),
             )[0, len(prompt) :]
-            assert row["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
+            assert row["completion"] == tokenizer.decode([t for t in tokens if t not in (0, 2)])
             assert row["tokens"] == len(tokens)
 
 

@@ -25,9 +25,19 @@ def test_texts_are_the_tokenizers_own_without_the_eos(tokenizer, drawn):
     rollout = rollout_of(rows, finished)
     assert token_lists(rollout) == rows
     assert completion_texts(rollout, tokenizer) == [
-        tokenizer.decode(row[:-1] if ended else row, skip_special_tokens=True)
+        tokenizer.decode([token for token in row[: len(row) - ended] if token not in (0, 2)])
         for row, ended in drawn
     ]
+
+
+@pytest.mark.parametrize("cleans", [False, True])
+def test_tags_that_are_special_tokens_stay_while_stop_and_padding_go(tiny_model_folder, cleans):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model_folder)
+    tokenizer.clean_up_tokenization_spaces = cleans
+    tokenizer.add_tokens(["<think>", "</think>", "<answer>", "</answer>"], special_tokens=True)
+    text = "<think>3 + 4</think>\n<answer>7</answer>"
+    row = [tokenizer.pad_token_id, *tokenizer.encode(text), tokenizer.eos_token_id]
+    assert completion_texts(rollout_of([row, row[:-1]], [True, False]), tokenizer) == [text] * 2
 
 
 @pytest.mark.parametrize(("cleans", "text"), [(False, "yes ."), (True, "yes.")])

@@ -12,9 +12,11 @@ def token_lists(rollout: Rollout, with_eos: bool = True) -> list[list[int]]:
 
 
 def completion_texts(rollout: Rollout, tokenizer: Any) -> list[str]:
-    """Each row without its special tokens, and without its EOS, which need not be one."""
+    """Each row without its stop and padding tokens. Special tokens such as <answer> stay."""
     rows = token_lists(rollout, with_eos=False)
+    silent = {tokenizer.eos_token_id, tokenizer.pad_token_id}
+    rows = [row if silent.isdisjoint(row) else [t for t in row if t not in silent] for row in rows]
     if tokenizer.is_fast and not tokenizer.clean_up_tokenization_spaces:
         # The same texts on every core. batch_decode takes one row at a time, while the GPU idles.
-        return tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True)
-    return tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=False)
+    return tokenizer.batch_decode(rows, skip_special_tokens=False)
