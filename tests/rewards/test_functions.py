@@ -1,3 +1,4 @@
+import asyncio
 import sys
 from pathlib import Path
 
@@ -8,9 +9,13 @@ from drgrpo.config.reward import RewardConfig
 from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
+from drgrpo.rewards.loading import load_function
 from drgrpo.rewards.scoring import Rewards
 
-PROBLEMS = [Problem("one?", 1, {"level": 10}), Problem("two?", 2, {"level": 20})]
+PROBLEMS = [
+    Problem("one?", 1, {"level": 10}, original_answer=1),
+    Problem("two?", "2", {"level": 20}),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +53,7 @@ def test_the_total_is_weighted_and_each_part_is_not():
         ("kwargs['level']", [10, 20]),
         ("[int(a) + int(s) for a, s in zip(kwargs['answer'], kwargs['solution'])]", [2, 4]),
         ("[kwargs['trainer_state'].global_step] * 2", [3, 3]),
-        ("[None, 1]", [0, 1]),
+        ("[a == b for a, b in zip(kwargs['original_answer'], (1, '2'))]", [1, 1]),
         ("__import__('numpy').array([0.5, 1])", [0.5, 1]),
     ],
 )
@@ -56,9 +61,98 @@ def test_functions_are_called_as_trl_calls_them(expression, values):
     assert score(returning(expression)).parts["f"] == values
 
 
-def test_async_functions_and_logged_metrics():
-    source = "async def f(log_metric):\n    log_metric('seen', 7)\n    return [1, 2]"
-    assert score(source).parts == {"seen": [7, 7], "answer": [1, 0], "f": [1, 2]}
+def test_a_logged_metric_is_the_mean_of_its_values_and_hides_no_reward():
+    source = """
+def f(log_metric):
+    for value in (1, 2, 9):
+        log_metric("seen", value)
+    log_metric("f", 7)
+    return [1, 2]
+"""
+    parts = {"answer": [1, 0], "f": [1, 2], "seen": [4, 4], "f_logged": [7, 7]}
+    assert score(source).parts == parts
+
+
+LIMITED = """
+import asyncio
+limit = asyncio.Semaphore(1)
+
+async def judge(text):
+    async with limit:
+        await asyncio.sleep(0)
+        return len(text)
+
+async def f(completions):
+    return await asyncio.gather(*map(judge, completions))
+"""
+
+
+def test_async_functions_share_one_loop_across_steps_runs_and_a_notebooks_own_loop():
+    async def in_a_notebook():
+        return score(LIMITED)
+
+    for scores in (score(LIMITED), score(LIMITED), asyncio.run(in_a_notebook())):
+        assert scores.parts["f"] == [6, 4]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(): sys.exit(0)",
+        "def f(): raise SystemExit",
+        "def f(): yield sys.exit('done')",
+        "async def f(): sys.exit(0)",
+        "async def g(): sys.exit(0)\nasync def f(): await asyncio.gather(g(), g())",
+    ],
+)
+def test_a_function_that_exits_is_named_and_harms_no_later_run(source):
+    with pytest.raises(UserError, match=r"function f raised SystemExit .* at mine\.py:2"):
+        score(f"import asyncio, sys\n{source}")
+    assert score(LIMITED).parts["f"] == [6, 4]
+
+
+def test_chat_prompts_give_each_function_its_own_messages_as_in_trl():
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one?"}]
+    seen = []
+
+    def meddles(prompts):
+        prompts[0][0]["content"] = "edited"
+        return [0]
+
+    def reads(prompts, completions, level):
+        seen.extend([prompts, completions, level])
+        return [0]
+
+    scores = Rewards(RewardConfig(), [meddles, reads])(PROBLEMS[:1], [chat], ["1"], [[5]], [True])
+    assert seen == [[chat], [[{"role": "assistant", "content": "1"}]], [10]]
+    assert chat[0]["content"] == "Be brief." and scores.correct == [True]
+
+
+@pytest.mark.parametrize(
+    ("source", "warnings"),
+    [
+        ("def f(answer): return [0, 0]", 1),
+        ("def f(solution, **_): return [0, 0]", 1),
+        (returning("[a == 1 for a in kwargs['answer']]"), 1),
+        ("def f(answer, original_answer): return [0, 0]", 0),
+        (returning("[0, 0]"), 0),
+    ],
+)
+def test_a_function_that_gets_a_number_as_text_is_warned_once(source, warnings, caplog):
+    rewards = load(source)
+    rewards.check(PROBLEMS[1:])
+    assert not caplog.records
+    rewards.check(PROBLEMS)
+    rewards(PROBLEMS, ["p"] * 2, [""] * 2, [[]] * 2, [True] * 2)
+    assert caplog.text.count("`original_answer`") == warnings
+
+
+@pytest.mark.parametrize("spec", ["mine.py", "gone.py:f", "mine.py:g", "no_such_module:f"])
+def test_an_error_in_loading_names_the_setting(spec):
+    Path("mine.py").write_text("def f(): return 3")
+    assert load_function("mine.py:f", "update.loss")() == 3
+    with pytest.raises(UserError, match=r"^update\.loss: "):
+        load_function(spec, "update.loss")
 
 
 def test_a_function_written_for_chat_data_gets_messages_or_a_hint():
@@ -83,6 +177,7 @@ def test_a_function_written_for_chat_data_gets_messages_or_a_hint():
         ("def f(completions, levl): ...", "function f needs 'levl'.*level"),
         ("def g(): ...", "mine.py has no function f"),
         ("def f(:", r"importing mine\.py raised SyntaxError .*line 1"),
+        ("import sys; sys.exit(0)", r"importing mine\.py raised SystemExit"),
         ("import not_installed", "ModuleNotFoundError"),
     ],
 )

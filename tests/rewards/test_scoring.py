@@ -1,4 +1,5 @@
 from functools import partial
+from math import nan
 
 import pytest
 
@@ -38,6 +39,42 @@ def test_a_cut_off_completion_is_not_correct_and_earns_nothing_from_any_function
     scores = score([constant])
     assert scores.correct == [True, True, False, False, False]
     assert scores.total == [3, 3, 2, 2, 0]
+
+
+def only_fives(completions):
+    return [-1.0 if "5" in text else None for text in completions]
+
+
+def exactly(values):
+    return pytest.approx(values, nan_ok=True)
+
+
+def test_a_completion_that_nothing_judged_has_no_reward_rather_than_zero():
+    scores = score([only_fives], correct=0, cut_off=-2)
+    assert scores.total == exactly([nan, nan, -1, nan, -2])
+    assert scores.parts["only_fives"] == exactly([nan, nan, -1, nan, nan])
+    assert scores.parts["answer"] == exactly([nan] * 5)
+    assert scores.correct == [True, True, False, False, False]
+
+
+def test_one_verdict_is_enough_and_a_problem_with_no_answer_gets_none_built_in():
+    problems = [Problem("q", 4), Problem("q", ""), Problem("q", "")]
+    rewards = Rewards(RewardConfig(wrong_number=0.1), [only_fives])
+    scores = rewards(problems, ["p"] * 3, ["4", "4", "5"], [[1]] * 3, [True] * 3)
+    assert scores.total == exactly([1, nan, -1])
+
+
+def test_a_function_that_is_only_logged_gives_no_verdict():
+    rewards = Rewards(RewardConfig(correct=0), [only_fives, constant])
+    rewards.functions["constant"].weight = 0
+    scores = rewards([Problem("q", 4)] * 2, ["p"] * 2, ["4", "5"], [[1]] * 2, [True] * 2)
+    assert scores.total == exactly([nan, -1])
+
+
+@pytest.mark.parametrize(("cut_off", "warned"), [(0, True), (-1, False), (None, False)])
+def test_a_cut_off_reward_that_beats_finished_completions_is_pointed_out(cut_off, warned, caplog):
+    score([only_fives], cut_off=cut_off)
+    assert ("lower reward.cut_off" in caplog.text) is warned
 
 
 def test_functions_that_share_a_name_are_logged_apart():

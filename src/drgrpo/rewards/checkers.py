@@ -1,12 +1,18 @@
 """Grades a completion with the configured checker. Rewards and evaluation share this."""
 
+import logging
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from drgrpo import answers
 from drgrpo.answers import Marker
-from drgrpo.config.reward import Checker
+from drgrpo.config.reward import Checker, RewardConfig
+from drgrpo.data import Problem
 from drgrpo.errors import UserError
+
+log = logging.getLogger(__name__)
 
 DELIMITED = re.compile(r"\$.+\$|\\[(\[]|\\boxed")
 NUMBER_THEN_WORD = re.compile(r"\d[.,]? [A-Za-z]{3}")
@@ -27,6 +33,22 @@ def require_checker(checker: Checker) -> None:
     """Lets a stage fail before its slow work rather than after it."""
     if checker == "math_verify":
         _math_verify()
+
+
+def unmatchable(problems: Sequence[Problem], config: RewardConfig) -> int:
+    """Counts the references that stay unmatched even by themselves, and warns of them."""
+    if not (config.correct or config.wrong_number):
+        return 0
+    references = Counter(problem.answer for problem in problems if problem.answer)
+    never = [r for r in references if not is_right(f"#### {r}", r, config.checker, None)]
+    count = sum(references[reference] for reference in never)
+    if count:
+        log.warning(
+            "%d answers can never be matched, such as %.60r: grade them with reward.functions",
+            count,
+            never[0],
+        )
+    return count
 
 
 def _equivalent(completion: str, reference: str, marker: Marker | None) -> bool:

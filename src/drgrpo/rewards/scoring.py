@@ -1,23 +1,32 @@
 """Scores completions: the built-in answer reward plus the user's weighted functions."""
 
 import hashlib
+import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from drgrpo.answers import find_number
 from drgrpo.config.reward import RewardConfig
 from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
-from drgrpo.rewards.checkers import is_right, require_checker
-from drgrpo.rewards.functions import Batch, UserReward, source_of
+from drgrpo.rewards.checkers import is_right, require_checker, unmatchable
+from drgrpo.rewards.functions import Batch, Prompt, UserReward
+from drgrpo.rewards.loading import source_of
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = "answer"
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry per completion. `parts` are unweighted, and keyed by the name to log them under."""
+    """One entry per completion. `parts` are unweighted, and keyed by the name to log them under.
+
+    NaN is no verdict: in a part, from that function, and in `total`, from any.
+    """
 
     total: list[float]
     parts: dict[str, list[float]]
@@ -29,6 +38,7 @@ class Rewards:
         """`functions` join those that the config names, with weight 1."""
         require_checker(config.checker)
         self.config = config
+        self._warned: set[str] = set()
         self.marker = config.marker if config.grading == "strict" else None
         self.functions: dict[str, UserReward] = {}
         given = [*map(UserReward.load, config.functions), *map(UserReward.wrap, functions)]
@@ -43,7 +53,7 @@ class Rewards:
     def __call__(
         self,
         problems: Sequence[Problem],
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         completions: Sequence[str],
         completion_ids: Sequence[Sequence[int]],
         finished: Sequence[bool],
@@ -55,25 +65,69 @@ class Rewards:
         cut_off = self.config.cut_off
         counted = [bool(ended) or cut_off is None for ended in finished]
         graded = [
-            self._grade(completion, problem.answer) if counts else (False, 0.0)
+            self.grade(completion if counts else "", problem.answer)
             for problem, completion, counts in zip(problems, completions, counted, strict=True)
         ]
-        total = [reward for _, reward in graded]
-        parts = {BUILT_IN: total}
+        parts = {BUILT_IN: [reward for _, reward in graded]}
+        weights = [1.0]
 
+        self._warn_of_typed_answers(problems)
         batch = Batch(problems, prompts, completions, completion_ids, step, steps)
         for name, function in self.functions.items():
             parts[name] = function(batch)
-            total = [a + function.weight * b for a, b in zip(total, parts[name], strict=True)]
-        parts = {name: [value] * len(total) for name, value in batch.metrics.items()} | parts
+            weights.append(function.weight)
+        total = [_weighted_sum(row, weights) for row in zip(*parts.values(), strict=True)]
+        for name, values in batch.metrics.items():
+            parts[f"{name}_logged" if name in parts else name] = [fmean(values)] * len(total)
 
-        if cut_off is not None:
+        if cut_off is not None and not all(counted):
             total = [r if counts else cut_off for r, counts in zip(total, counted, strict=True)]
+            if self.functions and any(reward < cut_off for reward in total):
+                self._warn_once(
+                    "A cut-off completion gets %g, which is more than some finished ones get, so "
+                    "rambling pays: lower reward.cut_off, or set it to null",
+                    cut_off,
+                )
         return Scores(total, parts, [correct for correct, _ in graded])
 
-    def _grade(self, completion: str, answer: str) -> tuple[bool, float]:
-        if is_right(completion, answer, self.config.checker, self.marker):
-            return True, self.config.correct
-        if self.config.wrong_number and find_number(completion, self.marker) is not None:
-            return False, self.config.wrong_number
+    def grade(self, completion: str, answer: str) -> tuple[bool, float]:
+        """Whether a completion is right, and its built-in reward: NaN where that does not apply."""
+        config = self.config
+        if not answer:
+            return False, math.nan
+        right = is_right(completion, answer, config.checker, self.marker)
+        if not (config.correct or config.wrong_number):
+            return right, math.nan
+        if right:
+            return True, config.correct
+        if config.wrong_number and find_number(completion, self.marker) is not None:
+            return False, config.wrong_number
         return False, 0.0
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Warns, before any training, of problems that cannot be rewarded as the user expects."""
+        unmatchable(problems, self.config)
+        self._warn_of_typed_answers(problems)
+
+    def _warn_of_typed_answers(self, problems: Sequence[Problem]) -> None:
+        typed = next((p for p in problems if p.original_answer is not None), None)
+        readers = [name for name, f in self.functions.items() if typed and f.reads_answer_as_text]
+        if typed and readers:
+            self._warn_once(
+                "The data has the answer %.40r, but %s gets it as the text %.40r, unlike in TRL: "
+                "take the argument `original_answer` to get it as the data has it",
+                typed.original_answer,
+                " and ".join(readers),
+                typed.answer,
+            )
+
+    def _warn_once(self, message: str, *values: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *values)
+
+
+def _weighted_sum(rewards: Sequence[float], weights: Sequence[float]) -> float:
+    """A function of weight 0 is only logged, so its value is no verdict."""
+    terms = [w * r for w, r in zip(weights, rewards, strict=True) if w and not math.isnan(r)]
+    return sum(terms) if terms else math.nan

@@ -1,0 +1,78 @@
+"""Loads a function that the config names: a reward, a loss or an advantage."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from drgrpo.errors import UserError
+
+# What to catch around a user's code. Let through, its sys.exit(0) would look like success.
+FAILURES = (Exception, SystemExit)
+
+
+def load_function(spec: str, setting: str) -> Callable[..., Any]:
+    """`spec` is file.py:name or package.module:name. An error names `setting`."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UserError(f"{setting}: {spec!r} must look like file.py:name or package.module:name")
+    is_file = source.endswith(".py")
+    path = Path(source).expanduser().resolve()
+    if is_file and not path.is_file():
+        raise UserError(f"{setting}: there is no file {path}")
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a user's file never hides a library
+    try:
+        module = _run_file(path) if is_file else importlib.import_module(source)
+    except FAILURES as error:
+        raise UserError(f"{setting}: importing {source} raised {describe_error(error)}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UserError(f"{setting}: {source} has no function {name}")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Runs each version of a file once. Python's own caches can miss a quick edit."""
+    source = path.read_bytes()
+    name = f"drgrpo_reward_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def describe_error(error: BaseException) -> str:
+    """One line, with the place in the user's code."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = Path(frame.filename).parent == Path(__file__).parent or frame.filename.startswith("<")
+    place = "" if ours else f" at {Path(frame.filename).name}:{frame.lineno}"
+    return f"{type(error).__name__} ({' '.join(str(error).split()):.300}){place}"
+
+
+def source_of(function: Any) -> str:
+    """A function's text or, where there is none (a REPL), its bytecode and constants."""
+    if isinstance(function, functools.partial):
+        bound = repr((function.args, function.keywords))
+        return source_of(function.func) + re.sub(r" at 0x\w+", "", bound)
+    try:
+        return inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError):
+        code = getattr(function, "__code__", None)
+        if code is None:
+            return type(function).__qualname__
+        constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
+        return repr((code.co_code, code.co_names, constants))
