@@ -32,7 +32,7 @@ def build(variant: Variant, architecture: str) -> None:
 
 
 def _compile(variant: Variant, architecture: str, code: Path) -> None:
-    source = importlib.import_module(f"drgrpo_kernels.{variant.kernel}_kernel")
+    source = importlib.import_module(f"drgrpo_kernels.{variant.op}.{variant.kernel}_kernel")
     hopper = int(architecture.removeprefix("sm_").removesuffix("a")) >= 90
     kernel = source.Kernel(hopper, **dict(variant.parameters))
     # Torch's current stream: a launch on any other is silently left out of a CUDA graph.

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 MANIFEST_FORMAT = 1
+PACKAGE = Path(__file__).parent
 ENTRY_POINT = "launch"
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
 
@@ -31,7 +32,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel with its compile-time choices. Its source is `<kernel>_kernel.py`."""
+    """A kernel with its compile-time choices. Its source is `<op>/<kernel>_kernel.py`."""
 
     kernel: str
     parameters: tuple[tuple[str, int], ...]
@@ -39,6 +40,10 @@ class Variant:
     @classmethod
     def of(cls, kernel: str, **parameters: int) -> Self:
         return cls(kernel, tuple(parameters.items()))
+
+    @property
+    def op(self) -> str:
+        return _op_of(self.kernel)
 
     def identity(self, architecture: str) -> dict[str, Any]:
         """All that decides a library's contents."""
@@ -123,7 +128,13 @@ def file_hash(path: Path) -> str:
 
 
 @cache
+def _op_of(kernel: str) -> str:
+    (source,) = PACKAGE.glob(f"*/{kernel}_kernel.py")
+    return source.parent.name
+
+
+@cache
 def _source_hash() -> str:
     """Of the modules beside this one, from which kernels take their helpers and constants."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
     return hashlib.sha256(source).hexdigest()

@@ -6,7 +6,7 @@ from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library
-from drgrpo_kernels.verify.cases import Draw, cases
+from drgrpo_kernels.verify.case import Draw, cases
 
 QWEN = Shape.of(qwen_shaped_config())
 

@@ -3,8 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drgrpo_kernels import linear, tiling
-from drgrpo_kernels.verify.cases import Draw, cases
+from drgrpo_kernels import linear
+from drgrpo_kernels.linear import tiling
+from drgrpo_kernels.verify.case import Draw, cases
 
 SHARED_BYTES = 227 << 10
 BARRIER_BYTES = 512

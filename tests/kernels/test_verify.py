@@ -10,7 +10,7 @@ from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library
 from drgrpo_kernels.verify import check, verify
-from drgrpo_kernels.verify.cases import Draw, cases
+from drgrpo_kernels.verify.case import Draw, cases
 
 QWEN = Shape.of(qwen_shaped_config())
 SMALL = Shape(2, 128, 256, 4, 2, 128, 320, 1e-6, qkv_bias=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from drgrpo_kernels import library
 from drgrpo_kernels.library import KernelError, Variant
-from drgrpo_kernels.verify.cases import Case, Draw, cases
+from drgrpo_kernels.verify.case import Case, Draw, cases
 
 TIMES_PYTORCH_ERROR = 2
 FP32_SLACK = 1e-5

@@ -8,8 +8,9 @@ import torch
 
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
-from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampling, tiling
+from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampling
 from drgrpo_kernels.library import KernelError, Variant
+from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.verify import verify
 
 TORCH_KERNELS = "kernels=torch asks for the PyTorch references"

@@ -1,4 +1,4 @@
-"""How the two kernels of linear.py share a product out over Hopper's multiprocessors.
+"""How the two linear kernels share a product out over Hopper's multiprocessors.
 
 The rules come from timing whole layers in a graph: a tile that is fastest alone may keep the next
 launch from starting early.

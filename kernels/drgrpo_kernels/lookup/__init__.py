@@ -1,6 +1,6 @@
 """A decode step's inputs: each row's embedding, and the RoPE angles of its position.
 
-    embedding [V, width]    table [positions, D] fp32    rows and lanes as in sampling.py
+    embedding [V, width]    table [positions, D] fp32    rows and lanes as in sampling
     →  [N, width], and rope [N, D] is filled
 
 The launch waits for all before it. So whatever wrote the weights, `rows` or the cache has finished,
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from drgrpo_kernels import library
-from drgrpo_kernels.attention import LAST, PROMPT_LENGTH
+from drgrpo_kernels.device.columns import LAST, PROMPT_LENGTH, TOKEN
 from drgrpo_kernels.library import Variant
-from drgrpo_kernels.sampling import TOKEN
 
 
 def reference(

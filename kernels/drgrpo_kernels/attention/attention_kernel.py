@@ -1,4 +1,4 @@
-"""RoPE, cache write and grouped-query attention in one launch. attention.py has the contract.
+"""RoPE, cache write and grouped-query attention in one launch. __init__.py has the contract.
 
 Work: `warps` warps share one (row, KV head). They take its keys tile by tile in turn, each with
 its own online softmax, and merge through shared memory. A KV head's queries are the rows of one
@@ -22,8 +22,8 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import inbox, ptx
 from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, RESIDENT_WARPS
+from drgrpo_kernels.device import inbox, ptx
 
 BLOCK_WARPS = 4
 FEW_ROWS_WARPS = 8  # from here on, launches are bound by latency instead of bandwidth

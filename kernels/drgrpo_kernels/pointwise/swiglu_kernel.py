@@ -5,7 +5,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16
 
-from drgrpo_kernels import ptx
+from drgrpo_kernels.device import ptx
 
 THREADS = 256
 

@@ -7,7 +7,7 @@ read once, and noise is made for a few thousand candidates instead of all of the
     logits     [N, V]
     cutoffs    [N] fp32          logits below this are never drawn (top-k, top-p)
     stop_ids   [E] int32
-    rows       [N, 5] int32      as in attention.py; `last` is also the column to record at
+    rows       [N, 5] int32      as in attention; `last` is also the column to record at
     lanes      [N, 3] int64      token, live, stream
     tokens     [slots, C] int64  and logprobs, fp32: under the whole tempered softmax
 
@@ -19,10 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo_kernels import library
-from drgrpo_kernels.attention import FIRST, LAST, PROMPT_LENGTH, SLOT
+from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM, TOKEN
 from drgrpo_kernels.library import Variant
 
-TOKEN, LIVE, STREAM = range(3)
 SEGMENT = 2048
 MAX_SEGMENTS = 256
 DRAWS_PER_POSITION = SEGMENT + MAX_SEGMENTS

@@ -1,4 +1,4 @@
-"""A product for many rows, on Hopper's warpgroup tensor cores. linear.py has the contract.
+"""A product for many rows, on Hopper's warpgroup tensor cores. __init__.py has the contract.
 
 Work: a block makes `features` outputs for 64 rows per warpgroup. One more warp feeds a ring of
 shared-memory stages by TMA, and starts on the weights before x is ready. For long inputs, a cluster
@@ -21,10 +21,10 @@ from cutlass import BFloat16, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import inbox, ptx
-from drgrpo_kernels.linear_base import LinearKernel
-from drgrpo_kernels.ring import Ring, tma
-from drgrpo_kernels.tiling import DEPTH, GROUP_ROWS
+from drgrpo_kernels.device import inbox, ptx
+from drgrpo_kernels.linear.base import LinearKernel
+from drgrpo_kernels.linear.ring import Ring, tma
+from drgrpo_kernels.linear.tiling import DEPTH, GROUP_ROWS
 
 MOST_SUMS_UNAIDED = 96  # registers; with more, the feeding warpgroup must give up its own
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40

@@ -9,7 +9,7 @@ from typing import Any
 from cutlass import Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import ptx
+from drgrpo_kernels.device import ptx
 
 
 def create(smem: SmemAllocator, thread: Int32) -> Int32:

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drgrpo_kernels import library, tiling
+from drgrpo_kernels import library
 from drgrpo_kernels.library import Variant
+from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.pointwise import rms_norm_reference, swiglu_reference
 
 ARCHITECTURE = "sm_90a"

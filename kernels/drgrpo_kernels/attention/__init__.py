@@ -15,9 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo_kernels import library
+from drgrpo_kernels.device.columns import (  # noqa: F401 (part of the contract)
+    FIRST,
+    LAST,
+    PROMPT_LENGTH,
+    PROMPT_START,
+    SLOT,
+)
 from drgrpo_kernels.library import Variant
 
-PROMPT_START, PROMPT_LENGTH, SLOT, FIRST, LAST = range(5)
 HEAD_SIZES = (64, 128)
 MAX_QUERIES_PER_KV_HEAD = 8
 # The variants' warps per row, and how many such warps a multiprocessor holds at once.

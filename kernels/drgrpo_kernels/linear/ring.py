@@ -13,8 +13,8 @@ from cutlass import BFloat16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import ptx
-from drgrpo_kernels.tiling import DEPTH
+from drgrpo_kernels.device import ptx
+from drgrpo_kernels.linear.tiling import DEPTH
 
 
 def tma(source: cute.Tensor, rows: int) -> tuple[cute.CopyAtom, cute.Tensor]:

@@ -1,11 +1,11 @@
-"""What the two kernels behind linear.py share: the product's description, and its arguments."""
+"""What the two linear kernels share: the product's description, and its arguments."""
 
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32
 
-from drgrpo_kernels import ptx
+from drgrpo_kernels.device import ptx
 
 
 class LinearKernel:

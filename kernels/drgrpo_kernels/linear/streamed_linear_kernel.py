@@ -1,4 +1,4 @@
-"""A weight-streaming product for at most 16 rows, on Hopper. linear.py has the contract.
+"""A weight-streaming product for at most 16 rows, on Hopper. __init__.py has the contract.
 
 Work: a block owns `tiles` runs of 8 output features, and its warps split the input width. For long
 inputs, a cluster of `splits` blocks shares its tiles and splits the width further. A block first
@@ -20,9 +20,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import inbox, ptx
-from drgrpo_kernels.linear_base import LinearKernel
-from drgrpo_kernels.tiling import CHUNK, STREAMED_ROWS, TILE_FEATURES
+from drgrpo_kernels.device import inbox, ptx
+from drgrpo_kernels.linear.base import LinearKernel
+from drgrpo_kernels.linear.tiling import CHUNK, STREAMED_ROWS, TILE_FEATURES
 
 CHUNKS_IN_FLIGHT = 8
 TILE_SUMS_BYTES = 4 * STREAMED_ROWS * TILE_FEATURES

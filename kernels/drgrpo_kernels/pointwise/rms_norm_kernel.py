@@ -7,7 +7,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32
 
-from drgrpo_kernels import ptx
+from drgrpo_kernels.device import ptx
 
 BLOCK_ROWS = 4
 

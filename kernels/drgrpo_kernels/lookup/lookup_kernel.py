@@ -5,9 +5,8 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64
 
-from drgrpo_kernels import ptx
-from drgrpo_kernels.attention import LAST, PROMPT_LENGTH
-from drgrpo_kernels.sampling import TOKEN
+from drgrpo_kernels.device import ptx
+from drgrpo_kernels.device.columns import LAST, PROMPT_LENGTH, TOKEN
 
 THREADS = 128
 

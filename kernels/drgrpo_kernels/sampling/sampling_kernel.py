@@ -1,4 +1,4 @@
-"""Sampling in two launches. sampling.py has the contract and the method.
+"""Sampling in two launches. __init__.py has the contract and the method.
 
 `summarise_logits`: a warp reads one segment of bf16 logits, the only pass over them, and leaves its
 maximum, its log mass, and the log mass of what the cutoff allows.
@@ -16,9 +16,10 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32, Uint64
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels import ptx, sampling
-from drgrpo_kernels.attention import FIRST, LAST, PROMPT_LENGTH, SLOT
-from drgrpo_kernels.sampling import LIVE, SEGMENT, STREAM, TOKEN
+from drgrpo_kernels import sampling
+from drgrpo_kernels.device import ptx
+from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM, TOKEN
+from drgrpo_kernels.sampling import SEGMENT
 
 SUMMARY_WARPS = 4
 DRAW_THREADS = SEGMENT // 8  # also MAX_SEGMENTS: a thread has one segment, then eight tokens

@@ -1,0 +1,44 @@
+"""Stop tokens, ties, stopped rows, unused logits, a cutoff, and greedy decoding."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from drgrpo_kernels import sampling
+from drgrpo_kernels.library import Variant
+from drgrpo_kernels.verify.case import Case, Draw
+
+
+def cases(variant: Variant, multiprocessors: int) -> list[Case]:
+    return _sampling_cases(**dict(variant.parameters))
+
+
+def _sampling_cases(vocab_rows: int) -> list[Case]:
+    count, limit, vocab = 33, 5, vocab_rows - vocab_rows // 50 - 1
+
+    def arguments(draw: Draw, temperature: float, cutoff: float) -> tuple[Any, ...]:
+        logits = draw.normal(count, vocab_rows, scale=2)
+        logits[:, vocab:] = 100  # rows that no token uses
+        logits[::4, 7] = 30  # a stop token
+        logits[1::4, 11] = logits[1::4, vocab - 1] = 12  # a tie across segments
+        last = draw.spread(tuple(range(limit)), count)
+        rows = torch.stack([last + 9, last + 3, draw.order(count), last * 0, last], 1).int()
+        streams = sampling.splitmix(draw.order(count), 1)
+        lanes = torch.stack([last, draw.spread((1, 1, 1, 0), count), streams], 1)
+        tokens = last.new_full((count, limit), -1)
+        cutoffs = torch.full((count,), cutoff, device=draw.device)
+        stop_ids = rows.new_tensor([-1, 7])
+        state = (rows, lanes, tokens, torch.full_like(tokens, torch.nan, dtype=torch.float32))
+        return logits, cutoffs, stop_ids, *state, vocab, temperature, limit
+
+    settings = ((1.0, -torch.inf), (0.0, -torch.inf), (1.5, 2.0))
+    return [
+        Case(
+            f"temperature {temperature}, cutoff {cutoff}",
+            sampling.sample,
+            sampling.reference,
+            partial(arguments, temperature=temperature, cutoff=cutoff),
+        )
+        for temperature, cutoff in settings
+    ]
