@@ -13,9 +13,11 @@ from typing import Any, Self
 
 import torch
 
+from drgrpo_kernels.device import ENTRY_POINT
+from drgrpo_kernels.source import hash_source
+
 MANIFEST_FORMAT = 1
 PACKAGE = Path(__file__).parent
-ENTRY_POINT = "launch"
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
 
 
@@ -54,7 +56,7 @@ class Variant:
             "kernel": self.kernel,
             "parameters": dict(self.parameters),
             "architecture": architecture,
-            "source": _source_hash(),
+            "source": _source_hash(self.op),
             "tvm_ffi": tvm_ffi.__version__,
         }
 
@@ -84,7 +86,7 @@ def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
     path = variant.path(architecture)
     if not (path.exists() and path.with_suffix(".json").exists()):
         try:
-            from drgrpo_kernels.build import build
+            from drgrpo_kernels.compiler import build
         except ImportError as error:
             raise KernelError(f"Building kernels needs nvidia-cutlass-dsl ({error})") from error
         build(variant, architecture)
@@ -127,6 +129,12 @@ def file_hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def source_files(op: str) -> list[Path]:
+    """All that an op's kernels are built from. They must import nothing else of this package."""
+    files = [*PACKAGE.glob(f"{op}/*.py"), *PACKAGE.glob("device/*.py"), PACKAGE / "compiler.py"]
+    return sorted(file for file in files if file.name != "cases.py")
+
+
 @cache
 def _op_of(kernel: str) -> str:
     (source,) = PACKAGE.glob(f"*/{kernel}_kernel.py")
@@ -134,7 +142,5 @@ def _op_of(kernel: str) -> str:
 
 
 @cache
-def _source_hash() -> str:
-    """Of the modules beside this one, from which kernels take their helpers and constants."""
-    source = b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
-    return hashlib.sha256(source).hexdigest()
+def _source_hash(op: str) -> str:
+    return hash_source(source_files(op))

@@ -13,7 +13,8 @@ import cutlass.cute as cute
 import tvm_ffi.libinfo
 from cutlass.cute.runtime import make_fake_stream
 
-from drgrpo_kernels.library import ENTRY_POINT, KernelError, Variant, cuda_runtime, file_hash
+from drgrpo_kernels.device import ENTRY_POINT
+from drgrpo_kernels.library import KernelError, Variant, cuda_runtime, file_hash
 
 DSL_RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
 
