@@ -3,6 +3,7 @@ import json
 import pytest
 
 from drgrpo.config import Config
+from drgrpo.config.load import load_config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split, prepare_data
 from drgrpo.data.problem import save_split
@@ -130,3 +131,38 @@ def test_an_unusable_split_is_explained(text, cause, tmp_path, monkeypatch):
         (folder / "test.jsonl").write_text(text)
     with pytest.raises(UserError, match=cause):
         load_split(Config(), "test")
+
+
+def test_chats_are_saved_whole_and_repeat_only_as_a_whole(prepare, tmp_path):
+    def run(rules, **settings):
+        chats = [
+            [{"role": "system", "content": rule}, {"role": "user", "content": "Go."}]
+            for rule in rules
+        ]
+        (tmp_path / "a.json").write_text(json.dumps([{"prompt": chat} for chat in chats]))
+        return chats, *prepare("a.json", **settings)
+
+    reward = {"functions": ["mine.py:judge"]}
+    rules = [f"Say {n}." for n in range(10)]
+    chats, splits, details = run([*rules, "Say  0."], reward=reward)
+    saved = [problem.messages for split in splits.values() for problem in split]
+    assert sorted(saved, key=str) == chats[:10]
+    assert (details["duplicates"], details["text_answers"]) == ({"train": 1}, 0)
+    _, others, changed = run(["Say 0.", *rules[::-1]], reward=reward)
+    assert others["test"][0].messages == splits["test"][0].messages
+    assert changed["content_hash"] != details["content_hash"]
+    with pytest.raises(UserError, match=r"reward\.functions"):
+        run(rules)
+
+
+def test_a_saved_split_keeps_the_type_of_its_answers(prepare, tmp_path):
+    splits, _ = prepare(write(tmp_path / "all.jsonl", numbered(0, 9)))
+    assert sorted(p.original_answer for split in splits.values() for p in split) == [*range(9)]
+
+
+@pytest.mark.parametrize(
+    "key", ["dataset.test_size", "dataset.generated_train_size", "prompt.max_tokens"]
+)
+def test_a_size_past_its_limit_is_refused(key):
+    with pytest.raises(UserError, match=f"{key}=1000000000: .*less than or equal to 10"):
+        load_config({key: 10**9, "gpu": None})

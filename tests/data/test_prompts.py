@@ -3,6 +3,7 @@ from pydantic import ValidationError
 from transformers import AutoTokenizer
 
 from drgrpo.config.data import PromptConfig
+from drgrpo.config.load import load_config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts, prompt_text
 from drgrpo.errors import UserError
@@ -61,3 +62,83 @@ def test_a_long_prompt_is_an_error_not_cut(tokenizer):
     assert len(encode_prompts([Problem("abcd", 1)], tokenizer, config)[0]) == 4
     with pytest.raises(UserError, match=r"1 of 2 .* longest 5: raise prompt\.max_tokens"):
         encode_prompts([Problem("abcd", 1), Problem("abcde", 1)], tokenizer, config)
+
+
+CHAT = [
+    {"role": "user", "content": "1 + 1?"},
+    {"role": "assistant", "content": "3"},
+    {"role": "user", "content": " Sure? "},
+]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize("preset", ["gpu", "cpu", "article"])
+def test_no_preset_alters_a_chat(tokenizer, preset):
+    config = load_config({"preset": preset, "gpu": None}).prompt
+    problem = Problem("Sure?", 2, messages=CHAT)
+    assert prompt_text(problem, config) == CHAT
+    expected = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert encode_prompts([problem], tokenizer, config) == [expected]
+
+
+def test_ones_own_template_and_system_message_complete_a_chat():
+    config = PromptConfig(template="Q:{question}", system="Be kind.")
+    asked = [*CHAT[:2], {"role": "user", "content": "Q: Sure? "}]
+    kind = {"role": "system", "content": "Be kind."}
+    assert prompt_text(Problem("Sure?", 2, messages=CHAT), config) == [kind, *asked]
+    assert prompt_text(Problem("Sure?", 2, messages=[SYSTEM, *CHAT]), config) == [SYSTEM, *asked]
+
+
+def test_a_base_model_gets_a_chats_turns_as_paragraphs(tokenizer):
+    problem = Problem("Sure?", 2, messages=[SYSTEM, *CHAT])
+    (ids,) = encode_prompts([problem], tokenizer, PromptConfig(chat=False))
+    assert tokenizer.decode(ids) == "Be brief.\n\n1 + 1?\n\n3\n\n Sure? "
+
+
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+DEFAULT = "{% if messages[0].role != 'system' %}<|im_start|>system\nI help.<|im_end|>\n{% endif %}"
+REFUSAL = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}"
+BOS = "<|endoftext|>"
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize("writer", ["template", "question", "neither"])
+@pytest.mark.parametrize(("chat", "added"), [(True, True), (True, False), (False, True)])
+def test_a_prompt_has_one_bos(tokenizer, chat, added, writer, system):
+    tokenizer.bos_token, tokenizer.add_bos_token = BOS, added
+    tokenizer.chat_template = "{{ bos_token }}" + TURNS
+    template = BOS * (writer == "template") + "{question}"
+    config = PromptConfig(template=template, chat=chat, system=system)
+    (ids,) = encode_prompts([Problem(BOS * (writer == "question") + "why?", 1)], tokenizer, config)
+    assert ids[0] == tokenizer.bos_token_id not in ids[1:]
+
+
+def test_a_bos_that_only_the_template_writes_is_kept(tokenizer):
+    tokenizer.bos_token = BOS
+    config = PromptConfig(template=BOS + "{question}", chat=False)
+    assert tokenizer.decode(encode_prompts([Problem("q", 1)], tokenizer, config)[0]) == BOS + "q"
+
+
+@pytest.mark.parametrize(
+    ("bos", "opening", "kept"),
+    [
+        (None, DEFAULT, ""),
+        ("<|im_start|>", DEFAULT, ""),
+        (BOS, BOS + DEFAULT, BOS),
+        (BOS, BOS, BOS),
+        (None, "[start]", "[start]"),
+        (None, REFUSAL, ""),
+        (None, "", ""),
+    ],
+)
+@pytest.mark.parametrize("system", [None, ""])
+def test_the_default_system_turn_can_be_left_out(tokenizer, bos, opening, kept, system):
+    tokenizer.bos_token, tokenizer.chat_template = bos, opening + TURNS
+    text = rendered(tokenizer, default_system=False, system=system)
+    assert text == f"{kept}<|im_start|>user\nQ: why?<|im_end|>\n"
+
+
+def test_other_system_turns_stay(tokenizer):
+    tokenizer.chat_template = DEFAULT + TURNS
+    assert "I help." in rendered(tokenizer)
+    assert "I help." in rendered(tokenizer, default_system=False, system="I help.")

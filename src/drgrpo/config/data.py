@@ -5,13 +5,14 @@ from typing import Annotated, Literal
 from pydantic import (
     Field,
     NonNegativeInt,
-    PositiveInt,
     field_validator,
 )
 
 from drgrpo.config.section import Section
 
 GENERATED = "generated"  # the value of `data` that selects the built-in word problems
+MAX_PROBLEMS = 1_000_000
+Size = Annotated[int, Field(gt=0, le=MAX_PROBLEMS)]
 
 
 class DatasetConfig(Section):
@@ -21,10 +22,10 @@ class DatasetConfig(Section):
     answer_column: str | None = None
     encoding: str | None = None
     decimal_mark: Literal[".", ","] | None = None
-    validation_size: PositiveInt = 256
-    test_size: PositiveInt = 256
+    validation_size: Size = 256
+    test_size: Size = 256
     seed: NonNegativeInt = 0
-    generated_train_size: PositiveInt = 2048
+    generated_train_size: Size = 2048
     generated_largest_number: Annotated[int, Field(ge=3, le=10**6)] = 12
 
 
@@ -33,9 +34,10 @@ class PromptConfig(Section):
     template: str = (
         "{question}\nThink step by step, then give the answer on a last line as: #### NUMBER"
     )
+    default_system: bool = True
     chat: bool = True
     thinking: bool = False
-    max_tokens: PositiveInt = 512
+    max_tokens: Annotated[int, Field(gt=0, le=2**20)] = 512
 
     @field_validator("template")
     @classmethod

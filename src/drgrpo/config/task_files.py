@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from drgrpo.config.data import GENERATED
@@ -27,12 +28,20 @@ def data_files(data: str) -> list[Path]:
 
 
 def reward_files(reward: RewardConfig) -> list[Path]:
-    """The reward functions' files, and those beside them that they import. Runs none of them."""
+    return source_files(entry.function for entry in reward.functions)
+
+
+def source_files(specs: Iterable[str]) -> list[Path]:
+    """The files of each `file.py:name` or `module:name`, and those beside them that they import.
+
+    Runs none of them. A name with no source, such as a built-in loss's, has no file.
+    """
+    sources = filter(None, (spec.rpartition(":")[0] for spec in specs))
     waiting = [
-        Path(entry.source).expanduser()
-        if entry.source.endswith(".py")
-        else _module_file(entry.source, [Path(), *map(Path, sys.path)])
-        for entry in reward.functions
+        Path(source).expanduser()
+        if source.endswith(".py")
+        else _module_file(source, [Path(), *map(Path, sys.path)])
+        for source in sources
     ]
     found: set[Path] = set()
     while waiting:

@@ -3,22 +3,26 @@
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from drgrpo.answers import final_answer
 from drgrpo.config.data import DatasetConfig
+from drgrpo.data.arrow import Decoders
 from drgrpo.data.limits import check_size
+from drgrpo.data.messages import checked_chat, is_chat, last_user_turn
 from drgrpo.data.problem import Problem, from_saved, is_saved
 from drgrpo.errors import UserError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, as in "a.csv, line 3", and its cells
+Scalar = str | int | float | Decimal
 
+VERL_ANSWER = "reward_model.ground_truth"
 # Within a role, a column of the first group wins. Two from one group are ambiguous.
 USUAL_NAMES = {
-    "question": (("question", "problem", "prompt"), ("query", "input", "instruction")),
-    "answer": (("answer",), ("finalanswer", "groundtruth", "target"), ("solution",), ("output",)),
+    "question": ("question problem prompt", "query input instruction", "messages"),
+    "answer": ("answer", "final_answer ground_truth target", "solution", "output", VERL_ANSWER),
 }
 NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?:[eE][-+]\d\d?)?")
 ASCII_DIGITS = str.maketrans("−\uff0d\uff0e", "--.") | {0xFF10 + n: ord("0") + n for n in range(10)}
@@ -30,72 +34,79 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def flattened(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys of a nested object as columns too, named as in reward_model.ground_truth."""
+    nested = ((name, cell) for name, cell in cells.items() if isinstance(cell, dict))
+    return {**cells, **{f"{name}.{key}": cell[key] for name, cell in nested for key in cell}}
+
+
 def candidates(names: Iterable[str], role: str, config: DatasetConfig) -> list[str]:
-    chosen = config.question_column if role == "question" else config.answer_column
-    names = list(names)
+    chosen, names = getattr(config, f"{role}_column"), list(names)
     if chosen in names:
         return [name for name in names if name == chosen]
-    for group in [(folded(chosen),)] if chosen else USUAL_NAMES[role]:
-        if found := [name for name in names if folded(name) in group]:
+    for group in [[chosen]] if chosen else map(str.split, USUAL_NAMES[role]):
+        if found := [name for name in names if folded(name) in map(folded, group)]:
             return found
     return []
 
 
-def find_column(names: Iterable[str], role: str, config: DatasetConfig, where: str) -> str:
-    names = list(names)
-    found = candidates(names, role, config)
-    if len(found) == 1:
-        return found[0]
-    cause = (
-        f"the {role} could be any of {found}" if found else f"no {role} column in {names!s:.300}"
-    )
-    raise UserError(f"{where}: {cause}; set dataset.{role}_column")
-
-
-def to_problems(rows: Iterable[Row], name: object, config: DatasetConfig) -> list[Problem]:
+def to_problems(
+    rows: Iterable[Row], name: object, config: DatasetConfig, need_answers: bool, decode: Decoders
+) -> list[Problem]:
     problems: list[Problem] = []
     layout: list[str] = []
-    for where, cells in rows:
-        if all(map(_is_blank, cells.values())):
+    for where, row in rows:
+        if all(map(_is_blank, row.values())):
             continue
         check_size(name, problems=len(problems) + 1)
-        if is_saved(cells) and cells.keys() >= {"question", "answer"}:
-            problems.append(from_saved(cells, where))
+        if is_saved(row) and row.keys() >= {"question", "answer"}:
+            problems.append(from_saved(row, where))
             continue
-        if list(cells) != layout:
+        if list(cells := flattened(row)) != layout:
             layout = list(cells)
-            question, answer = (find_column(layout, role, config, where) for role in USUAL_NAMES)
+            asked = _column(cells, "question", config, where, True)
+            answered = _column(cells, "answer", config, where, need_answers)
             # Later rows may spell these names otherwise, but may not switch to other columns.
-            config = config.model_copy(
-                update={"question_column": question, "answer_column": answer}
-            )
-            # Reward functions ask for columns by the source's own names.
-            others = [column for column in layout if folded(column) not in USUAL_NAMES]
-        problems.append(
-            Problem(
-                _question(cells[question], where),
-                _answer(cells[answer], where),
-                {column.strip(): cells[column] for column in others},
-            )
-        )
+            found = {"question_column": asked, "answer_column": answered or config.answer_column}
+            config = config.model_copy(update=found)
+        question, messages = cells[asked], None
+        if is_chat(question):
+            messages = checked_chat(question, where)
+            question = messages[last_user_turn(messages)]["content"]
+        question = _text(question, "question", where)
+        answer, original = typed_answer(cells, answered, decode)
+        if need_answers or (isinstance(answer, Scalar) and answer != ""):
+            answer = _plain_number(final_answer(_text(answer, "answer", where)))
+        # Reward functions ask for columns by the source's own names.
+        extra = {key.strip(): row[key] for key in row if folded(key) not in USUAL_NAMES}
+        problems.append(Problem(question, answer, extra, messages, original))
     if not problems:
         raise UserError(f"{name} holds no problems: check the `data` setting")
     return problems
 
 
-def _question(value: Any, where: str) -> str:
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        if [message.get("role") for message in value] != ["user"]:
-            raise UserError(
-                f"{where}: the question is a chat of {len(value)} messages; keep only the user's, "
-                "and put a system message in prompt.system"
-            )
-        value = value[0].get("content")
-    return _text(value, "question", where)
+def typed_answer(cells: Mapping[str, Any], column: str, decode: Decoders) -> tuple[Any, Any]:
+    """What the cell means ("" if it is blank), and its own value where that is not text."""
+    value = cells.get(column)
+    meant = decode[column](value) if column in decode else value
+    if _is_blank(meant):
+        return "", None
+    if isinstance(meant, str):
+        return meant, None if isinstance(value, str) else value
+    return meant, float(meant) if isinstance(meant, Decimal) else meant  # JSON has no Decimal
 
 
-def _answer(value: Any, where: str) -> str:
-    answer = final_answer(_text(value, "answer", where))
+def _column(cells: dict[str, Any], role: str, config: DatasetConfig, where: str, need: bool) -> str:
+    found = candidates(cells, role, config)
+    found = [name for name in found if is_chat(cells[name])] or found  # it was made from the other
+    if len(found) == 1 or not (found or need):
+        return "".join(found)
+    cause = f"the {role} could be any of {found}" if found else f"no {role} column in {[*cells]}"
+    otherwise = ", or reward.functions to do without" if role == "answer" and not found else ""
+    raise UserError(f"{where}: {cause:.300}; set dataset.{role}_column{otherwise}")
+
+
+def _plain_number(answer: str) -> str:
     number = answer.translate(ASCII_DIGITS)
     if not NUMBER.fullmatch(number):
         return answer  # 0110 too: its zeros may matter to a reward function
@@ -106,7 +117,7 @@ def _answer(value: Any, where: str) -> str:
 def _text(value: Any, role: str, where: str) -> str:
     if _is_blank(value):
         raise UserError(f"{where}: the {role} is empty or NaN; fill it in or remove the row")
-    if not isinstance(value, str | int | float | Decimal):
+    if not isinstance(value, Scalar):
         raise UserError(
             f"{where}: the {role} is a {type(value).__name__}, not text or a number; "
             f"change it, or set dataset.{role}_column"
@@ -114,6 +125,8 @@ def _text(value: Any, role: str, where: str) -> str:
     text = str(value).replace("\r\n", "\n").replace("\xa0", " ").replace("\0", "").strip()
     if re.search("[\ud800-\udfff]", text):  # JSON can spell these, but no tokenizer takes them
         raise UserError(f"{where}: the {role} holds half of a Unicode surrogate pair; remove it")
+    if re.match(r"""\[\{['"](role|content)['"]:.*\}\]$""", text, re.DOTALL):
+        raise UserError(f"{where}: the {role} is a chat written as text; save it as a JSON list")
     return text
 
 

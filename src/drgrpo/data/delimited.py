@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.config.data import DatasetConfig
-from drgrpo.data.columns import USUAL_NAMES, Row, candidates, find_column
+from drgrpo.data.columns import USUAL_NAMES, Row, candidates
 from drgrpo.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -29,8 +29,10 @@ SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL)!|NAME\?|#{
 def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
     lines = [f"{line}\n" for line in text.split("\n")]
     start, delimiter, header = _find_header(lines, path, config)
-    answer = find_column(header, "answer", config, f"{path}, line {start + 1}")
-    find_column(header, "question", config, f"{path}, line {start + 1}")
+    if len(set(filter(None, header))) < len([*filter(None, header)]):
+        for role in USUAL_NAMES:
+            if len(found := candidates(header, role, config)) > 1:
+                raise UserError(f"{path}, line {start + 1}: {found}; set dataset.{role}_column")
     try:
         table = list(_records(lines, start + 1, path, delimiter=delimiter))
     except UserError:
@@ -51,7 +53,8 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
                 f"a cell that holds {delimiter!r}"
             )
         rows.append((where, {name: cell for name, cell in pairs if name}))
-    _rewrite_numbers(rows, answer, delimiter, config.decimal_mark)
+    for answer in candidates(header, "answer", config):
+        _rewrite_numbers(rows, answer, delimiter, config.decimal_mark)
     return rows
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.config.data import DatasetConfig
+from drgrpo.data.arrow import decoders
 from drgrpo.data.columns import Row, candidates, to_problems
 from drgrpo.data.delimited import delimited_rows
 from drgrpo.data.limits import check_size
+from drgrpo.data.messages import is_chat
 from drgrpo.data.problem import Problem
 from drgrpo.data.text import read_text
 from drgrpo.errors import UserError
@@ -23,19 +25,21 @@ def read_problems(
     path: str | os.PathLike[str], config: DatasetConfig | None = None
 ) -> list[Problem]:
     """Every problem of a JSON Lines, JSON, CSV, TSV or Parquet file, in order."""
-    file = Path(path).expanduser()
-    config = config or DatasetConfig()
+    return read_file(Path(path).expanduser(), config or DatasetConfig(), need_answers=True)
+
+
+def read_file(file: Path, config: DatasetConfig, need_answers: bool) -> list[Problem]:
     try:
         check_size(file, size=file.stat().st_size)
-        return to_problems(_rows(file, config), file, config)
+        if ".parquet" in map(str.lower, file.suffixes[-2:]):
+            return _read_parquet(file, config, need_answers)
+        return to_problems(_rows(file, config), file, config, need_answers, {})
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror or error}") from None
 
 
 def _rows(path: Path, config: DatasetConfig) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _parquet_rows(path)
     text = read_text(path, config.encoding)
     if not text or text.isspace():
         return iter([])
@@ -44,7 +48,7 @@ def _rows(path: Path, config: DatasetConfig) -> Iterator[Row]:
     return iter(delimited_rows(text, path, config))
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _read_parquet(path: Path, config: DatasetConfig, need_answers: bool) -> list[Problem]:
     import pyarrow.parquet  # slow to import, and most runs do without it
 
     try:
@@ -52,9 +56,9 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             about = file.metadata
             unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
             check_size(path, size=unpacked, problems=about.num_rows)
-            rows = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", row
+            cells = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
+            rows = ((f"{path}, row {number}", row) for number, row in enumerate(cells, 1))
+            return to_problems(rows, path, config, need_answers, decoders(file.schema_arrow))
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
@@ -103,8 +107,12 @@ def _unwrap(value: dict[str, Any], where: str, config: DatasetConfig) -> Any:
         first = value[questions[0]]
         if isinstance(first, dict) and all(isinstance(column, dict) for column in value.values()):
             return [{name: column.get(key) for name, column in value.items()} for key in first]
-        if isinstance(first, list) and all(
-            isinstance(column, list) and len(column) == len(first) for column in value.values()
+        if (
+            isinstance(first, list)
+            and not is_chat(first)
+            and all(
+                isinstance(column, list) and len(column) == len(first) for column in value.values()
+            )
         ):
             rows = zip(*value.values(), strict=True)
             return [dict(zip(value, row, strict=True)) for row in rows]

@@ -1,9 +1,9 @@
 """How much data is accepted. Problems are held in memory, at several times their size on disk."""
 
+from drgrpo.config.data import MAX_PROBLEMS
 from drgrpo.errors import UserError
 
 MAX_BYTES = 512 * 2**20
-MAX_PROBLEMS = 1_000_000
 
 
 def check_size(name: object, size: int = 0, problems: int = 0) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from drgrpo.answers import MARKERS, as_number
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
-from drgrpo.data.problem import Problem, from_saved, save_split
+from drgrpo.data.problem import Problem, from_saved, save_split, whole_prompt
 from drgrpo.data.prompts import prompt_lengths, prompt_text
 from drgrpo.data.sources import Splits, read_source
 from drgrpo.data.splits import SPLITS, complete, separate
@@ -20,11 +20,9 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config, folder: Path) -> Outcome:
-    _check_marker(config)
-    source = read_source(config.data, config.dataset)
-    splits, repeats = separate(
-        source.splits, key=lambda problem: " ".join(prompt_text(problem, config.prompt).split())
-    )
+    source = read_source(config.data, config.dataset, need_answers=not config.reward.functions)
+    _check_marker(source.splits["train"][0], config)
+    splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
     splits = complete(splits, config.dataset)
 
     from drgrpo.model.loading import load_tokenizer  # after the checks: it imports torch
@@ -65,18 +63,29 @@ def load_split(config: Config, split: str) -> list[Problem]:
 
 
 def content_hash(splits: Splits) -> str:
-    """Of the questions and answers as read, so it is the same whatever the file format."""
+    """Of the prompts and answers as read, so it is the same whatever the file format."""
     digest = hashlib.sha256()
     for name in sorted(splits):
         for problem in splits[name]:
-            digest.update(json.dumps([name, problem.question, problem.answer]).encode())
+            digest.update(json.dumps([name, whole_prompt(problem), problem.answer]).encode())
     return digest.hexdigest()
 
 
-def _check_marker(config: Config) -> None:
+def _wording(problem: Problem, config: PromptConfig) -> str:
+    """The whole prompt, white space aside."""
+    prompt = prompt_text(problem, config)
+    if not isinstance(prompt, str):
+        turns = [turn | {"content": turn["content"].split()} for turn in prompt]
+        return json.dumps(turns, sort_keys=True, default=str)
+    return " ".join(prompt.split())
+
+
+def _check_marker(problem: Problem, config: Config) -> None:
     prompt = f"{config.prompt.system} {config.prompt.template}"
+    if problem.messages:
+        prompt = _wording(problem, config.prompt)
     asked = [marker for marker, text in MARKERS.items() if text in prompt]
-    if asked and config.reward.marker not in asked:
+    if asked and problem.answer and config.reward.marker not in asked:
         log.warning(
             "The prompt asks for %s, but strict grading looks for %s: set reward.marker to %s",
             MARKERS[asked[0]],
@@ -104,12 +113,5 @@ def _that_fit(
 
 
 def _count_text_answers(splits: Splits) -> int:
-    texts = [p.answer for split in splits.values() for p in split if as_number(p.answer) is None]
-    if texts:
-        log.warning(
-            "%d answers are not numbers, such as %r. The builtin reward.checker compares them as "
-            "text; math_verify compares mathematics",
-            len(texts),
-            texts[0][:60],
-        )
-    return len(texts)
+    answers = (problem.answer for split in splits.values() for problem in split)
+    return sum(as_number(answer) is None for answer in answers if answer)

@@ -19,12 +19,19 @@ class Problem:
     answer: str
     extra: dict[str, Any] = field(default_factory=dict, compare=False)
     # A chat prompt, whole. `question` is then the text of its last user turn.
-    messages: list[dict[str, Any]] | None = field(default=None, hash=False)
+    messages: list[dict[str, Any]] | None = field(default=None, compare=False)
     # The answer as its source typed it, where that was not text.
     original_answer: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "answer", str(self.answer))  # Problem("2 + 2?", 4) is natural
+
+
+def whole_prompt(problem: Problem) -> str:
+    """The question, or all of a chat that holds more than the question."""
+    if problem.messages is None or len(problem.messages) == 1:
+        return problem.question
+    return json.dumps(problem.messages, sort_keys=True, default=str)
 
 
 def save_split(path: Path, problems: Iterable[Problem]) -> None:
@@ -36,6 +43,8 @@ def save_split(path: Path, problems: Iterable[Problem]) -> None:
                 "answer": problem.answer,
                 "extra": problem.extra,
             }
+            optional = {"messages": problem.messages, "original_answer": problem.original_answer}
+            row |= {key: value for key, value in optional.items() if value is not None}
             file.write(json.dumps(row, default=str) + "\n")
 
 
@@ -46,4 +55,5 @@ def is_saved(row: dict[str, Any]) -> bool:
 def from_saved(row: dict[str, Any], where: object) -> Problem:
     if row["format"] > FORMAT:
         raise UserError(f"{where} was written by a newer drgrpo: upgrade to read it")
-    return Problem(row["question"], row["answer"], row["extra"])
+    optional = row.get("messages"), row.get("original_answer")
+    return Problem(row["question"], row["answer"], row["extra"], *optional)

@@ -9,8 +9,9 @@ from typing import Any
 
 from drgrpo.config.data import GENERATED, DatasetConfig
 from drgrpo.config.task_files import DATA_SUFFIXES, data_files
+from drgrpo.data.arrow import decoders
 from drgrpo.data.columns import to_problems
-from drgrpo.data.files import read_problems
+from drgrpo.data.files import read_file
 from drgrpo.data.generate import generate_problems
 from drgrpo.data.limits import check_size
 from drgrpo.data.problem import Problem
@@ -32,23 +33,23 @@ class Source:
     revision: str | None = None
 
 
-def read_source(data: str, config: DatasetConfig) -> Source:
+def read_source(data: str, config: DatasetConfig, need_answers: bool = True) -> Source:
     path = Path(data).expanduser()
     if data == GENERATED:
         return Source(_generated(config))
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        return Source(_saved_by_datasets(path, config))
+        return Source(_saved_by_datasets(path, config, need_answers))
     if path.is_dir():
-        return Source(_folder(path, config))
+        return Source(_folder(path, config, need_answers))
     if path.exists():
-        return Source({"train": read_problems(path, config)})
+        return Source({"train": read_file(path, config, need_answers)})
     if path.suffix.lower() in DATA_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", data):
         raise UserError(f"there is no file or folder {path.absolute()}: check `data`")
 
     from drgrpo.data.hub import load_from_hub  # `datasets` takes seconds to import
 
     tables, commit = load_from_hub(data, config)
-    return Source(_from_tables(tables, data, config), commit)
+    return Source(_from_tables(tables, data, config, need_answers), commit)
 
 
 def _generated(config: DatasetConfig) -> Splits:
@@ -64,7 +65,7 @@ def _generated(config: DatasetConfig) -> Splits:
     }
 
 
-def _folder(folder: Path, config: DatasetConfig) -> Splits:
+def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     files = data_files(str(folder))
     subsets: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in files:
@@ -75,7 +76,7 @@ def _folder(folder: Path, config: DatasetConfig) -> Splits:
         elif len(files) > 1:
             log.warning("Ignoring %s: its name holds none of train, validation and test", file)
     if not subsets and len(files) == 1:
-        return {"train": read_problems(files[0], config)}
+        return {"train": read_file(files[0], config, need_answers)}
     if not subsets:
         raise UserError(
             f"{folder} holds no file such as train.jsonl or train.csv: set `data` to one file"
@@ -88,7 +89,7 @@ def _folder(folder: Path, config: DatasetConfig) -> Splits:
     _require_train(chosen, folder)
     check_size(folder, size=sum(file.stat().st_size for group in chosen.values() for file in group))
     splits = {
-        split: [problem for file in group for problem in read_problems(file, config)]
+        split: [problem for file in group for problem in read_file(file, config, need_answers)]
         for split, group in chosen.items()
     }
     check_size(folder, problems=sum(map(len, splits.values())))
@@ -104,17 +105,20 @@ def _split_named_in(name: str, file: Path) -> str | None:
     return next(iter(named), None)
 
 
-def _saved_by_datasets(folder: Path, config: DatasetConfig) -> Splits:
+def _saved_by_datasets(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     import datasets
 
     try:
         saved = datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"`datasets` cannot load {folder} ({error}): check `data`") from error
-    return _from_tables(saved if isinstance(saved, dict) else {"train": saved}, folder, config)
+    tables = saved if isinstance(saved, dict) else {"train": saved}
+    return _from_tables(tables, folder, config, need_answers)
 
 
-def _from_tables(tables: dict[str, Any], name: object, config: DatasetConfig) -> Splits:
+def _from_tables(
+    tables: dict[str, Any], name: object, config: DatasetConfig, need_answers: bool
+) -> Splits:
     _require_train({SPLIT_NAMES.get(split, split): None for split in tables}, name)
     used = {split: table for split, table in tables.items() if split in SPLIT_NAMES}
     size = sum(table.data.nbytes for table in used.values())
@@ -122,7 +126,8 @@ def _from_tables(tables: dict[str, Any], name: object, config: DatasetConfig) ->
     splits: Splits = {}
     for split, table in used.items():
         rows = ((f"{name}, {split} row {number}", row) for number, row in enumerate(table, 1))
-        problems = to_problems(rows, f"{name}, {split}", config)
+        decode = decoders(table.features.arrow_schema)
+        problems = to_problems(rows, f"{name}, {split}", config, need_answers, decode)
         splits.setdefault(SPLIT_NAMES[split], []).extend(problems)
     return splits
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from drgrpo.config.data import DatasetConfig
-from drgrpo.data.problem import Problem
+from drgrpo.data.problem import Problem, whole_prompt
 from drgrpo.data.sources import Splits
 from drgrpo.errors import UserError
 
@@ -48,7 +48,7 @@ def complete(splits: Splits, config: DatasetConfig) -> Splits:
     largest = max(1, int(len(train) * LARGEST_CUT))
 
     def rank(row: int) -> bytes:
-        return hashlib.sha256(f"{config.seed}:{train[row].question}".encode()).digest()
+        return hashlib.sha256(f"{config.seed}:{whole_prompt(train[row])}".encode()).digest()
 
     left = sorted(range(len(train)), key=rank)
     rows = {}

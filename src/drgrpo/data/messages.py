@@ -1,0 +1,51 @@
+"""Checks a chat prompt: a list of messages, each with a role and its content."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from drgrpo.errors import UserError
+
+Messages = list[dict[str, Any]]
+ROLES = ("system", "developer", "user", "assistant", "tool")  # templates skip others in silence
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value)
+
+
+def checked_chat(chat: Any, where: str) -> Messages:
+    messages = [_checked(item, f"{where}: message {n}") for n, item in enumerate(chat, 1)]
+    roles = [message["role"] for message in messages]
+    if "user" not in roles or roles[-1] not in ("user", "tool"):
+        raise UserError(
+            f"{where}: the chat's turns are {roles!s:.200}; end it with the user's turn, as the "
+            "model writes the reply"
+        )
+    if not messages[last_user_turn(messages)]["content"].strip():
+        raise UserError(f"{where}: the user's last message is empty; fill it in or remove the row")
+    return messages
+
+
+def last_user_turn(messages: Messages) -> int:
+    return max(turn for turn, message in enumerate(messages) if message["role"] == "user")
+
+
+def _checked(item: Any, where: str) -> dict[str, Any]:
+    if not isinstance(item, Mapping) or item.get("role") not in ROLES:
+        raise UserError(f"{where} is {item!r:.80}; give it a `role` of {', '.join(ROLES)}")
+    # Arrow gives every message the keys of all the others, and templates ask which keys there are.
+    message = {key: value for key, value in item.items() if value is not None}
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise UserError(f"{where} has the content {content!r:.80}; give it text as `content`")
+    try:
+        content.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{where} holds half of a Unicode surrogate pair; remove it") from None
+    return message | {"content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
