@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 	$(IN_VENV) ruff check .
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) mypy
+	$(IN_VENV) lint-imports --no-cache
 	$(IN_VENV) snakemake --lint
 	$(IN_VENV) snakefmt --check Snakefile workflow/rules
 

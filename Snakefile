@@ -1,33 +1,41 @@
-# Run `snakemake --cores 1 reproduce`, or name one stage. See docs/workflow.md.
-#
-# Each rule's output is a stamp whose name holds a key of the stage's code, settings and inputs.
-# src/drgrpo/workflow/stages.py says what goes into each key, and which stage needs which.
+# Run `snakemake --cores 1 reproduce`, or name a stage or a file. See docs/workflow.md.
 
-import re
+from drgrpo.stages.scheduling import Runs
 
-from drgrpo.workflow.plan import Plan
-
-plan = Plan(config, workflow)
+runs = Runs(config, workflow)
 
 
-container: plan.config.container
+container: runs.main.container
+
+
+wildcard_constraints:
+    run=r"[^/]+",
 
 
 rule reproduce:
     """Every stage, from the data to the report."""
     default_target: True
     input:
-        plan["report"].stamp,
-        plan["report"].inputs,
+        f"results/{runs.main.run}/report/report.html",
 
 
+# Outputs are marked `update`, so that a finished one stays until its successor is whole.
 # Priorities put the data and the model first, so that a wrong name never waits behind the timings.
+include: "workflow/rules/common.smk"
 include: "workflow/rules/kernels.smk"
-include: "workflow/rules/timing.smk"
 include: "workflow/rules/training.smk"
-include: "workflow/rules/reporting.smk"
+include: "workflow/rules/timing.smk"
 include: "workflow/rules/sweeps.smk"
+include: "workflow/rules/reporting.smk"
+
+
+onstart:
+    runs.started()
 
 
 onsuccess:
-    print(plan.whereabouts())
+    runs.succeeded()
+
+
+onerror:
+    runs.failed()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["made_up"]
+pytest_plugins = ["made_up", "project"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -38,6 +38,14 @@ def pytest_runtest_setup(item):
 def in_scratch_folder(tmp_path, monkeypatch):
     """Stages write under the working folder, which must never be the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_wandb():
+    """Its own tests turn it on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "disabled")
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

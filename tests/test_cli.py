@@ -24,8 +24,7 @@ def drgrpo(monkeypatch, tmp_path):
 
 def test_planning_and_running_a_stage_import_nothing_heavy():
     code = (
-        "import sys, drgrpo.cli, drgrpo.workflow.runner, drgrpo.workflow.jobs as jobs;"
-        "jobs.Run({})['report'].key;"
+        "import sys, drgrpo.cli, drgrpo.stages.running, drgrpo.stages.scheduling;"
         "print({'torch', 'transformers', 'datasets', 'wandb', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from drgrpo.errors import UserError
 if TYPE_CHECKING:
     from drgrpo.data import Problem
 
-DEFAULTS = {"run": "python", "prompt": {"template": "{question}"}}
+DEFAULTS = {"run": "python", "data": "problems passed to fit", "prompt": {"template": "{question}"}}
 
 
 @dataclass(frozen=True)
@@ -33,35 +34,24 @@ def fit(
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
     from drgrpo.config.load import load_config, merge
-    from drgrpo.rewards.scoring import Rewards
+    from drgrpo.data.problem import as_problems
+    from drgrpo.records.files import read_rows
+    from drgrpo.stages.replaced import starting_from_a_kept_model
+    from drgrpo.stages.running import run_here
+    from drgrpo.train import ranks
+    from drgrpo.train.loop import Passed
     from drgrpo.train.stage import train_on
 
     if "data" in settings:
         raise UserError("fit() trains on the problems passed to it: drop the `data` setting.")
-    config = load_config(merge(DEFAULTS, settings))
-    training, held_out = _as_problems(problems, "problems"), _as_problems(validation, "validation")
+    config = starting_from_a_kept_model(load_config(merge(DEFAULTS, settings)))
+    training, held_out = as_problems(problems, "problems"), as_problems(validation, "validation")
     if not training:
         raise UserError("fit() was given no problems.")
     if not (rewards or config.reward.functions or any(problem.answer for problem in training)):
         raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
-    metrics, checkpoints = train_on(config, training, held_out, Rewards(config.reward, rewards))
-    checkpoints.clear()
-    return Trained(config.folder("train") / "model", metrics)
-
-
-def _as_problems(rows: Iterable[Any], name: str) -> list["Problem"]:
-    from drgrpo.data import Problem
-
-    problems = []
-    for index, row in enumerate(rows):
-        if isinstance(row, Mapping) and isinstance(row.get("question"), str):
-            extra = {key: row[key] for key in row if key not in ("question", "answer")}
-            answer = row.get("answer")
-            row = Problem(row["question"], "" if answer is None else answer, extra)
-        if not isinstance(row, Problem):
-            raise UserError(
-                f"{name}[{index}] is {row!r:.80}: expected a Problem, or a mapping "
-                'such as {"question": "What is 2 + 2?", "answer": 4}.'
-            )
-        problems.append(row)
-    return problems
+    with ranks.joined():
+        run_here(config, "train", partial(train_on, config, training, held_out, Passed(rewards)))
+        ranks.gather([])  # no rank returns before the model is in its place
+    folder = config.folder("train")
+    return Trained(folder / "model", read_rows(folder / "metrics.jsonl"))

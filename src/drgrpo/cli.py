@@ -10,13 +10,15 @@ from typing import Annotated
 import typer
 import yaml
 
+from drgrpo.config import Config
 from drgrpo.config.load import from_arguments, load_config
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
+from drgrpo.stages.handover import run_snakemake
 from drgrpo.stages.logs import logging_to
-from drgrpo.workflow.jobs import Run
-from drgrpo.workflow.runs import find_run
-from drgrpo.workflow.stages import STAGES
+from drgrpo.stages.remembered import with_remembered
+from drgrpo.stages.runs import COLUMNS, clean, find_run, list_runs
+from drgrpo.stages.table import STAGES
 
 app = typer.Typer(
     help="Train a small language model with Dr. GRPO, and audit the result.",
@@ -37,6 +39,7 @@ Upstream = Annotated[
     bool,
     typer.Option("--upstream", help="Run whatever is out of date, up to and including this stage."),
 ]
+Job = Annotated[str | None, typer.Option(hidden=True)]  # from a rule: "due" or "forced"
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
 
 
@@ -55,16 +58,34 @@ def _options(
     pass
 
 
+def _config(settings: list[str] | None, files: list[Path] | None) -> Config:
+    return load_config(with_remembered(from_arguments(settings or (), files or ()), bool(files)))
+
+
 def _stage_command(stage: str) -> Callable[..., None]:
     def command(
-        settings: Settings = None, files: ConfigFiles = None, upstream: Upstream = False
+        settings: Settings = None,
+        files: ConfigFiles = None,
+        upstream: Upstream = False,
+        job: Job = None,
     ) -> None:
-        from drgrpo.workflow.runner import run_job, run_with_upstream
+        from drgrpo.stages.replaced import starting_from_a_kept_model
+        from drgrpo.stages.running import run_stage
 
-        job = Run(from_arguments(settings or (), files or ()))[stage]
-        (run_with_upstream if upstream else run_job)(job)
+        if upstream:
+            run_snakemake(stage, settings or (), files or ())
+        elif job:  # Snakemake has worked the settings out
+            run_stage(load_config(from_arguments(settings or ())), stage, force=job == "forced")
+        else:
+            run_stage(starting_from_a_kept_model(_config(settings, files)), stage)
 
     return command
+
+
+@app.command()
+def reproduce(settings: Settings = None, files: ConfigFiles = None) -> None:
+    """Run every stage that is out of date, from the data to the report."""
+    run_snakemake("reproduce", settings or (), files or ())
 
 
 for _name, _stage in STAGES.items():
@@ -77,7 +98,7 @@ def time_systems(
     files: ConfigFiles = None,
 ) -> None:
     """Time systems of the ladder alone."""
-    config = load_config(from_arguments([word for word in words if "=" in word], files or ()))
+    config = _config([word for word in words if "=" in word], files)
     from drgrpo.bench.stages import time_alone
 
     with logging_to(config.folder("logs") / "time.log"):
@@ -87,14 +108,14 @@ def time_systems(
 @app.command("config")
 def show_config(settings: Settings = None, files: ConfigFiles = None) -> None:
     """Print every setting, as a stage would see it."""
-    config = load_config(from_arguments(settings or (), files or ()))
+    config = _config(settings, files)
     print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), end="")
 
 
 @app.command()
 def doctor(settings: Settings = None, files: ConfigFiles = None) -> None:
     """Check that this machine can make a run with these settings."""
-    config = load_config(from_arguments(settings or (), files or ()))
+    config = _config(settings, files)
     from drgrpo.doctor import examine
 
     statuses = set()
@@ -102,6 +123,21 @@ def doctor(settings: Settings = None, files: ConfigFiles = None) -> None:
         print(f"{status:5} {subject:8} {text}", flush=True)
         statuses.add(status)
     raise typer.Exit(int("FAIL" in statuses))
+
+
+@app.command()
+def runs() -> None:
+    """List the runs in results/, with their model, steps, state and score."""
+    rows = [COLUMNS, *list_runs()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command("clean")
+def clean_run(run: RunName) -> None:
+    """Remove the results that reruns have replaced. The run's own stay."""
+    print(*[*clean(find_run(run))] or ["Nothing has been replaced"], sep="\n")
 
 
 @app.command()
@@ -122,7 +158,9 @@ def publish(run: RunName) -> None:
     """Upload a run that was made offline to W&B."""
     from drgrpo.stages.publish import publish
 
-    print("Uploaded:", ", ".join(publish(find_run(run))) or "nothing new")
+    folder = find_run(run)
+    with logging_to(folder / "logs" / "publish.log"):
+        print("Uploaded:", ", ".join(publish(folder)) or "nothing new")
 
 
 @app.command()

@@ -21,10 +21,10 @@ from drgrpo.model.shape import Shape
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import backend
 from drgrpo.rollout.cache import default_budget, memory_bytes
+from drgrpo.stages.checks import check_gpu
 from drgrpo.stages.kernels import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.tracking.client import explain, log_in
 from drgrpo.train import budget
-from drgrpo.workflow.checks import check_gpu
 from drgrpo_kernels import library
 
 GIB = 2**30

@@ -139,7 +139,7 @@ def test_a_stage_takes_a_system_timed_alone_once(fake_processes):
 
 def test_a_waiting_result_from_other_code_is_not_used(fake_processes, monkeypatch):
     stages.time_alone(Config(), ["stock_graph"])
-    monkeypatch.setattr(ladder, "_code_and_machine", lambda: "edited")
+    monkeypatch.setattr(ladder.fingerprint, "of_code", lambda *entries: "edited")
     stages.time_baseline(Config(), Config().folder("time_baseline"))
     assert fake_processes.timings == ["stock_graph-small", "stock_graph-wide"] * 2
 

@@ -10,7 +10,6 @@ from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import write_record
 from drgrpo.report.curves import across_seeds
 from drgrpo.report.sweep import ablation, sweep
-from drgrpo.workflow.jobs import Run
 
 
 def finish(run, accuracy, wrong_lengths):
@@ -60,11 +59,10 @@ def test_one_seed_has_no_spread_and_a_prompt_stays_text():
 
 def test_a_sweep_runs_every_combination_with_every_seed_under_a_name_of_its_own():
     grid = {"update.kl": [0, 0.04], "prompt.template": ["a/{question}", "a?{question}"]}
-    runs = Run({"steps": 9, "sweep": {"seeds": [1, 2], "settings": grid}}).variants("sweep")
-    configs = [run.config for run in runs]
+    config = load_config({"sweep": {"seeds": [1, 2], "settings": grid}})
+    configs = [load_config(member.overrides) for member in variants(config, "sweep")]
     assert len({config.run for config in configs}) == 8
     assert len({(c.update.kl, c.prompt.template, c.seed) for c in configs}) == 8
-    assert {config.steps for config in configs} == {9}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +71,7 @@ def test_a_sweep_runs_every_combination_with_every_seed_under_a_name_of_its_own(
 )
 def test_a_mistake_in_a_sweep_is_found_before_any_run(grid, message):
     with pytest.raises(UserError, match=message):
-        Run({"sweep.settings": grid}).variants("sweep")
+        [load_config(m.overrides) for m in variants(load_config({"sweep.settings": grid}), "sweep")]
 
 
 def test_a_long_curve_is_averaged_over_stretches_and_a_short_seed_drops_out():

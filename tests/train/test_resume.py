@@ -34,8 +34,7 @@ def before_step(number, action):
 
 
 def upgrade(monkeypatch):
-    read = Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.stem == "objective"))
+    monkeypatch.setattr("drgrpo.records.fingerprint.of_code", lambda *entries: "upgraded")
 
 
 def saved():

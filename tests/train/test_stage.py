@@ -41,7 +41,7 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
     config.folder("prepare_data").mkdir(parents=True)
     prepare_data(config, config.folder("prepare_data"))
     tracker = Recorder()
-    outcome = train(config, tracker)
+    outcome = train(config, config.folder("train"), tracker)
 
     lines = (config.folder("train") / "metrics.jsonl").read_text().splitlines()
     assert tracker.rows == [json.loads(line) for line in lines]
@@ -58,7 +58,8 @@ def test_the_outcome_pins_the_users_reward_code(tiny_model_folder, monkeypatch):
     settings = {"preset": "cpu", "model": str(tiny_model_folder), "steps": 1}
     config = load_config(settings | {"reward.functions": ["mine.py:f"]})
     prepare_data(config, config.folder("prepare_data"))
-    assert train(config, None).details["reward_code_hash"] == hashlib.sha256(source).hexdigest()
+    details = train(config, config.folder("train"), None).details
+    assert details["reward_code_hash"] == hashlib.sha256(source).hexdigest()
 
 
 def test_the_reward_rises(tiny_run):
@@ -86,6 +87,15 @@ def test_the_result_is_a_normal_fp32_checkpoint(unbroken, tiny_model_folder):
     assert not any(map(torch.equal, after.parameters(), before.parameters()))
     assert len({AutoTokenizer.from_pretrained(folder).chat_template for folder in folders}) == 1
     assert not list(unbroken.glob("results/python/checkpoints/*"))
+
+
+def test_cut_offs_and_ties_are_warned_of_once_with_their_settings(tiny_run, caplog):
+    tiny_run(**{"reward.cut_off": 0, "rollout.max_new_tokens": 2})
+    assert caplog.text.count("cut off at 2 tokens: raise rollout.max_new_tokens") == 1
+    assert caplog.text.count("groups tie, and a tied group teaches nothing: raise rollout.") == 1
+    caplog.clear()
+    tiny_run()
+    assert "groups tie" not in caplog.text
 
 
 def test_another_seed_gives_another_run(tiny_run, outputs, unbroken, tmp_path):

@@ -18,8 +18,14 @@ PROBLEMS = [{"question": "?" * n, "answer": n % 10} for n in range(1, 14)]
 SETTINGS = {
     "preset": "gpu",
     "steps": 8,
-    "rollout": {"prompts": 4, "group_size": 3, "max_new_tokens": 6, "revisit": 0.5},
-    "update": {"learning_rate": 1e-3, "kl": 0.01},
+    "rollout": {
+        "temperature": 1,
+        "prompts": 4,
+        "group_size": 3,
+        "max_new_tokens": 6,
+        "revisit": 0.5,
+    },
+    "update": {"learning_rate": 1e-3, "schedule": "constant", "kl": 0.01},
     "reward": {"cut_off": None},
     "train": {"validate_every": 3, "checkpoint_every": 2},
 }

@@ -1,15 +1,15 @@
 rule build_kernels:
-    """Compile the kernels, for the card that is present if there is one."""
+    """Compile the kernels. The record lists the libraries, which depend on the model and card."""
     output:
-        touch(plan["build_kernels"].stamp),
+        record=update("results/{run}/build_kernels/record.json"),
     log:
-        plan["build_kernels"].log,
+        "results/{run}/logs/build_kernels.log",
     priority: 1
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("build_kernels"),
     shell:
         "drgrpo build_kernels {params.settings:q}"
 
@@ -17,16 +17,16 @@ rule build_kernels:
 rule verify_kernels:
     """Check the kernels against fp64 on this GPU."""
     input:
-        plan["verify_kernels"].inputs,
+        rules.build_kernels.output.record,
     output:
-        touch(plan["verify_kernels"].stamp),
+        record=update("results/{run}/verify_kernels/record.json"),
     log:
-        plan["verify_kernels"].log,
+        "results/{run}/logs/verify_kernels.log",
     priority: 1
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("verify_kernels"),
     shell:
         "drgrpo verify_kernels {params.settings:q}"

@@ -1,13 +1,23 @@
 rule report:
     """Write headline.csv, the plots and the HTML report."""
     input:
-        plan["report"].inputs,
+        rules.train.output.metrics,
+        rules.train.output.samples,
+        rules.evaluate.output,
+        rules.verify_kernels.output.record,
+        rules.microbench.output.record,
+        rules.time_baseline.output.record,
+        rules.time_fused.output.record,
+        optional_stages,
     output:
-        touch(plan["report"].stamp),
+        page=update(report("results/{run}/report/report.html", category="Results")),
+        headline=update(report("results/{run}/report/headline.csv", category="Results")),
+        learning=update(report("results/{run}/report/learning.png", category="Results")),
+        record=update("results/{run}/report/record.json"),
     log:
-        plan["report"].log,
+        "results/{run}/logs/report.log",
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("report"),
     shell:
         "drgrpo report {params.settings:q}"
 
@@ -15,11 +25,11 @@ rule report:
 rule publish:
     """Optional: upload the run as it stands to W&B. It reruns no stage."""
     input:
-        plan.asked_for(),
+        other_targets,
     log:
-        plan.config.folder("logs") / "publish.log",
+        f"results/{runs.main.run}/logs/publish.log",
     localrule: True
     params:
-        run=lambda wildcards: plan.config.run,
+        run=runs.main.run,
     shell:
-        "drgrpo publish {params.run:q} 2>&1 | tee {log:q}"
+        "drgrpo publish {params.run:q}"

@@ -1,13 +1,16 @@
 rule sweep:
     """Optional: train and evaluate every combination of sweep.settings and sweep.seeds."""
     input:
-        plan["sweep"].inputs,
+        members_of("sweep"),
     output:
-        touch(plan["sweep"].stamp),
+        summary=update(report("results/{run}/sweep/summary.csv", category="Sweeps")),
+        runs=update("results/{run}/sweep/runs.csv"),
+        curves=update(report("results/{run}/sweep/curves.png", category="Sweeps")),
+        record=update("results/{run}/sweep/record.json"),
     log:
-        plan["sweep"].log,
+        "results/{run}/logs/sweep.log",
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("sweep"),
     shell:
         "drgrpo sweep {params.settings:q}"
 
@@ -15,31 +18,15 @@ rule sweep:
 rule ablation:
     """Optional: Dr. GRPO against GRPO, from the same start and seeds."""
     input:
-        plan["ablation"].inputs,
+        members_of("ablation"),
     output:
-        touch(plan["ablation"].stamp),
+        summary=update(report("results/{run}/ablation/summary.csv", category="Sweeps")),
+        runs=update("results/{run}/ablation/runs.csv"),
+        curves=update(report("results/{run}/ablation/curves.png", category="Sweeps")),
+        record=update("results/{run}/ablation/record.json"),
     log:
-        plan["ablation"].log,
+        "results/{run}/logs/ablation.log",
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("ablation"),
     shell:
         "drgrpo ablation {params.settings:q}"
-
-
-rule variant:
-    """One stage of one run of a sweep or an ablation."""
-    input:
-        lambda wildcards: plan.variant(wildcards).inputs,
-    output:
-        touch("results/{run}/{stage}/.done-{key}"),
-    log:
-        "results/{run}/logs/{stage}-{key}.log",
-    wildcard_constraints:
-        run=rf"{re.escape(plan.config.run)}\.[^/]+",
-    threads: lambda wildcards: workflow.cores if plan.variant(wildcards).stage.uses_gpu else 1
-    resources:
-        gpu=lambda wildcards: plan.gpus * plan.variant(wildcards).stage.uses_gpu,
-    params:
-        settings=lambda wildcards: plan.variant(wildcards).run.arguments,
-    shell:
-        "drgrpo {wildcards.stage} {params.settings:q} 2>&1 | tee -i {log:q}"

@@ -1,19 +1,20 @@
 # These take every core as well as the GPU: work on the host beside them would skew the timings.
+# Their figures are in their records.
 
 
 rule microbench:
     """Time the kernels alone."""
     input:
-        plan["microbench"].inputs,
+        rules.verify_kernels.output.record,
     output:
-        touch(plan["microbench"].stamp),
+        record=update("results/{run}/microbench/record.json"),
     log:
-        plan["microbench"].log,
+        "results/{run}/logs/microbench.log",
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("microbench"),
     shell:
         "drgrpo microbench {params.settings:q}"
 
@@ -21,16 +22,16 @@ rule microbench:
 rule time_baseline:
     """Time rollouts that use none of our kernels."""
     input:
-        plan["time_baseline"].inputs,
+        trained_model_if_ragged,
     output:
-        touch(plan["time_baseline"].stamp),
+        record=update("results/{run}/time_baseline/record.json"),
     log:
-        plan["time_baseline"].log,
+        "results/{run}/logs/time_baseline.log",
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("time_baseline"),
     shell:
         "drgrpo time_baseline {params.settings:q}"
 
@@ -38,16 +39,17 @@ rule time_baseline:
 rule time_fused:
     """Time rollouts and training steps with our kernels."""
     input:
-        plan["time_fused"].inputs,
+        rules.verify_kernels.output.record,
+        trained_model_if_ragged,
     output:
-        touch(plan["time_fused"].stamp),
+        record=update("results/{run}/time_fused/record.json"),
     log:
-        plan["time_fused"].log,
+        "results/{run}/logs/time_fused.log",
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("time_fused"),
     shell:
         "drgrpo time_fused {params.settings:q}"
 
@@ -55,15 +57,15 @@ rule time_fused:
 rule compare_peers:
     """Optional: time vLLM, TRL and generate_batch."""
     input:
-        plan["compare_peers"].inputs,
+        trained_model_if_ragged,
     output:
-        touch(plan["compare_peers"].stamp),
+        record=update("results/{run}/compare_peers/record.json"),
     log:
-        plan["compare_peers"].log,
+        "results/{run}/logs/compare_peers.log",
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("compare_peers"),
     shell:
         "drgrpo compare_peers {params.settings:q}"

@@ -1,12 +1,17 @@
 rule prepare_data:
     """Read, check and split the problems."""
+    input:
+        users_data,
     output:
-        touch(plan["prepare_data"].stamp),
+        train=update("results/{run}/prepare_data/train.jsonl"),
+        validation=update("results/{run}/prepare_data/validation.jsonl"),
+        test=update("results/{run}/prepare_data/test.jsonl"),
+        record=update("results/{run}/prepare_data/record.json"),
     log:
-        plan["prepare_data"].log,
+        "results/{run}/logs/prepare_data.log",
     priority: 2
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("prepare_data"),
     shell:
         "drgrpo prepare_data {params.settings:q}"
 
@@ -14,17 +19,23 @@ rule prepare_data:
 rule train:
     """Train, carrying on from the last checkpoint."""
     input:
-        plan["train"].inputs,
+        rules.prepare_data.output.train,
+        rules.prepare_data.output.validation,
+        rules.verify_kernels.output.record,
+        users_rewards,
     output:
-        touch(plan["train"].stamp),
+        model=update(directory("results/{run}/train/model")),
+        metrics=update(report("results/{run}/train/metrics.jsonl", category="Training")),
+        samples=update("results/{run}/train/samples.jsonl"),
+        record=update("results/{run}/train/record.json"),
     log:
-        plan["train"].log,
+        "results/{run}/logs/train.log",
     priority: 1
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("train"),
     shell:
         "drgrpo train {params.settings:q}"
 
@@ -32,15 +43,19 @@ rule train:
 rule evaluate:
     """Score the test split before and after training."""
     input:
-        plan["evaluate"].inputs,
+        rules.prepare_data.output.test,
+        rules.train.output.model,
+        rules.verify_kernels.output.record,
     output:
-        touch(plan["evaluate"].stamp),
+        before=update("results/{run}/evaluate/before.jsonl"),
+        after=update("results/{run}/evaluate/after.jsonl"),
+        record=update("results/{run}/evaluate/record.json"),
     log:
-        plan["evaluate"].log,
+        "results/{run}/logs/evaluate.log",
     threads: workflow.cores
     resources:
-        gpu=plan.gpus,
+        gpu=runs.gpus,
     params:
-        settings=plan.arguments,
+        settings=runs.arguments("evaluate"),
     shell:
         "drgrpo evaluate {params.settings:q}"

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from drgrpo.bench import processes
+from drgrpo.bench.systems import SYSTEMS, entries
 from drgrpo.bench.timing import Result, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS, qwen_shaped_config, random_prompts
 from drgrpo.config import Config
@@ -20,7 +21,7 @@ from drgrpo.config.load import load_config
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
-from drgrpo.records.provenance import source_hash
+from drgrpo.records import fingerprint
 
 RAGGED_CAP = 512
 # What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
@@ -90,8 +91,8 @@ def _ragged(config: Config) -> Task:
 def measure(timings: Sequence[Timing], folder: Path, again: bool = False) -> list[Result]:
     """One result for each timing, or a UserError that names every system that failed, and why."""
     folder.mkdir(parents=True, exist_ok=True)
-    code = _code_and_machine()
-    keys = {timing.name: _key(timing, code) for timing in timings}
+    machine = _machine()
+    keys = {timing.name: _key(timing, machine) for timing in timings}
 
     def is_waiting(timing: Timing) -> bool:
         result, key = _read(folder, timing), folder / f"{timing.name}.key"
@@ -124,13 +125,20 @@ def _read(folder: Path, timing: Timing) -> Result | None:
         return None
 
 
-def _key(timing: Timing, code: str) -> str:
+def _key(timing: Timing, machine: str) -> str:
     weights = sorted(Path(timing.task.model).iterdir()) if timing.task.model else []
     work = timing.model_dump_json(include={"system", "task", "trace"})
-    facts = (code, work, timing.settings.repeats, [file.stat().st_mtime_ns for file in weights])
+    code = fingerprint.of_code(*entries(SYSTEMS[timing.system].stage))
+    facts = (
+        code,
+        machine,
+        work,
+        timing.settings.repeats,
+        [file.stat().st_mtime_ns for file in weights],
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _code_and_machine() -> str:
+def _machine() -> str:
     card = torch.cuda.get_device_properties().uuid if torch.cuda.is_available() else None
-    return f"{source_hash()} {card} {version('torch')} {version('transformers')}"
+    return f"{card} {version('torch')} {version('transformers')}"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from drgrpo.config.bench import BenchConfig
 
+ARTICLES = ("small",)  # the size at which the article made its findings
 FIXED = ("small", "wide")
 EVERY = (*FIXED, "ragged")
 STEPS = (*FIXED, "capped", "tight")
@@ -19,13 +20,13 @@ class System(NamedTuple):
 
 
 SYSTEMS = {
-    "generate": System(BASELINE, "generate_systems:plain"),
+    "generate": System(BASELINE, "generate_systems:plain", short=ARTICLES),
     "generate_torch_compile": System(BASELINE, "generate_systems:torch_compile"),
     "generate_gpu_inputs": System(BASELINE, "generate_systems:gpu_inputs"),
     "generate_static": System(BASELINE, "generate_systems:static"),
-    "generate_compiled": System(BASELINE, "generate_systems:compiled"),
-    "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive"),
-    "generate_kernel_op": System(FUSED, "generate_systems:kernel_op"),
+    "generate_compiled": System(BASELINE, "generate_systems:compiled", short=ARTICLES),
+    "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive", short=ARTICLES),
+    "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLES),
     "stock_graph": System(BASELINE, "rollouts:stock_graph", EVERY, EVERY, (4, 10)),
     "drgrpo": System(FUSED, "rollouts:engine", EVERY, EVERY, (4, 10)),
     "plain_step": System(BASELINE, "plain_step:plain_step", ("article",), gib=(22, 22)),
@@ -34,6 +35,12 @@ SYSTEMS = {
     "generate_batch": System(PEERS, "peers:generate_batch", FIXED, FIXED, (8, 16)),
     "trl": System(PEERS, "trl_step:trl_step", FIXED, FIXED, (24, 48)),
 }
+
+
+def entries(stage: str) -> tuple[str, ...]:
+    """The functions that the stage's processes run."""
+    own = (system.prepare for system in SYSTEMS.values() if system.stage == stage)
+    return tuple(f"drgrpo.bench.{function}" for function in ("worker:main", *own))
 
 
 def selected(stage: str, settings: BenchConfig) -> list[tuple[str, str]]:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from drgrpo.config.files import read_yaml
 from drgrpo.config.schema import Config
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
@@ -26,6 +27,8 @@ def load_config(overrides: Mapping[str, Any]) -> Config:
     if preset not in presets:
         raise UserError(f"preset={preset}: choose one of {', '.join(presets)}")
     settings = merge(read_settings(PRESETS / f"{preset}.yaml"), {"preset": preset, "gpu": gpu})
+    if preset == "gpu":
+        settings = merge(settings, _suited_to(str(overrides.get("model", Config().model))))
     try:
         return Config.model_validate(merge({"run": preset} | settings, overrides))
     except ValidationError as error:
@@ -51,15 +54,18 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(settings, dict | None):
-        raise UserError(f"{path} must hold settings, one `key: value` a line")
-    return settings or {}
+    settings, as_typed = read_yaml(path)
+    names = dict(flatten(Config().model_dump()))
+    texts = (name for name in as_typed.keys() & names if isinstance(names[name], str | None))
+    return merge(merge({}, settings), {name: as_typed[name] for name in texts})
+
+
+def beyond_preset(config: Config) -> dict[str, Any]:
+    """The fewest overrides that give this config, whatever its run remembers."""
+    base = {"preset": config.preset, "model": config.model, "run": config.run}
+    usual = dict(flatten(load_config(base).model_dump(mode="json")))
+    ours = flatten(config.model_dump(mode="json"))
+    return base | {key: value for key, value in ours if value != usual[key]}
 
 
 def from_arguments(pairs: Sequence[str], files: Sequence[Path] = ()) -> dict[str, Any]:
@@ -90,6 +96,18 @@ def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{field}", item) for field, item in value.items())
         else:
             yield name, value
+
+
+def _suited_to(model: str) -> dict[str, Any]:
+    """How the `gpu` preset differs for a model that we have tuned it on."""
+    architecture = {}
+    with suppress(OSError, TypeError, ValueError):  # loading the model explains these
+        architecture = dict(json.loads((Path(model).expanduser() / "config.json").read_bytes()))
+    for file in sorted(PRESETS.glob("models/*.yaml")):
+        entry = read_yaml(file)[0]
+        if entry["recognise"].items() <= architecture.items() or file.stem in model.lower():
+            return entry["settings"]
+    return {}
 
 
 def _default(key: str) -> Any:

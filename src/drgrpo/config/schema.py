@@ -1,4 +1,7 @@
-"""The settings of a whole run. The defaults are the `gpu` preset."""
+"""The settings of a whole run. A preset lies over these defaults.
+
+A default never changes: a record or checkpoint that lacks a setting was made with it.
+"""
 
 import re
 from pathlib import Path
@@ -60,5 +63,13 @@ class Config(Section):
         """No shell expands a config file's `~`, and neither does transformers."""
         return str(Path(model).expanduser()) if model.startswith("~/") else model
 
+    @property
+    def uses_kernels(self) -> bool:
+        return bool(self.gpu) and self.kernels == "cute"
+
+    @property
+    def run_folder(self) -> Path:
+        return RESULTS / self.run
+
     def folder(self, stage: str) -> Path:
-        return RESULTS / self.run / stage
+        return self.run_folder / stage

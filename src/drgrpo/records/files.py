@@ -1,12 +1,17 @@
 """Hashing, reading and writing the files of a run."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import lzma
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from drgrpo.errors import UserError
 
 
 def sha256(path: Path) -> str:
@@ -43,6 +48,29 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Waits for the lock, or gives the refusal. It ends with its holder, however that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except OSError as error:
+            # Any other error means a network file system without locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(refusal) from None
+        yield
+
+
+def is_locked(path: Path) -> bool:
+    with path.open() as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

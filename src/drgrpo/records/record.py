@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from drgrpo.config import Config
 from drgrpo.errors import UserError
@@ -33,6 +33,10 @@ STAGE_ORDER = (
 LOADS_THE_MODEL = ("train", "evaluate")
 
 
+class DamagedError(UserError):
+    """Unlike a file of a newer format, one that is missing or unreadable may be made again."""
+
+
 class Record(Outcome):
     """`inputs` are named from the run's folder, `outputs` from the stage's. Hashes are SHA-256."""
 
@@ -47,6 +51,7 @@ class Record(Outcome):
     model_revision: str | None
     config: dict[str, Any]
     settings: dict[str, Any]
+    fingerprints: dict[str, str] = Field(default_factory=dict)  # of the code and the user's files
     inputs: dict[str, str]
     outside_inputs: dict[str, str]
     outputs: dict[str, str]
@@ -66,15 +71,17 @@ def write_record(
     seconds: float,
     settings: Mapping[str, Any],
     code: provenance.Code | None = None,
+    fingerprints: Mapping[str, str] | None = None,
+    folder: Path | None = None,
 ) -> Record:
     """Call it last: it hashes every file that is in the stage's folder by then.
 
     Describe `code` before a long stage starts, as the checkout may change while it runs.
     """
-    folder = config.folder(stage)
+    folder = folder or config.folder(stage)
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
-    inside, outside = _hash_inputs(inputs, folder.parent)
+    inside, outside = hash_inputs(inputs, config.run_folder)
     revision = None
     if stage in LOADS_THE_MODEL:
         revision = provenance.model_revision(config.model, config.model_revision)
@@ -90,6 +97,7 @@ def write_record(
         model_revision=revision,
         config=config.model_dump(mode="json"),
         settings=dict(settings),
+        fingerprints=dict(fingerprints or {}),
         inputs=inside,
         outside_inputs=outside,
         outputs=outputs,
@@ -109,13 +117,33 @@ def read_record(folder: Path) -> Record:
         raise UserError(f"{path} is damaged at '{field}': run its stage again.") from None
 
 
+def finished_record(folder: Path) -> Record | None:
+    """The record of a stage that has finished and still has all its files."""
+    try:
+        record = Record.model_validate(read_versioned(folder / RECORD))
+    except (ValidationError, DamagedError):
+        return None
+    return record if all((folder / name).exists() for name in record.outputs) else None
+
+
+def current_records(run_folder: Path) -> dict[str, Record]:
+    """As `read_run`, less the stages whose inputs have since been replaced."""
+    records = read_run(run_folder) if any(run_folder.glob(f"[!.]*/{RECORD}")) else {}
+    hashes = {f"{stage}/{RECORD}": sha256(run_folder / stage / RECORD) for stage in records}
+    return {
+        stage: record
+        for stage, record in records.items()
+        if stage == "train" or record.inputs.items() <= hashes.items()
+    }
+
+
 def read_run(run_folder: Path) -> dict[str, Record]:
     """The records of a run's finished stages, each after the stages that it read."""
     return {folder.name: read_record(folder) for folder in stage_folders(run_folder)}
 
 
 def stage_folders(run_folder: Path) -> list[Path]:
-    found = sorted(path.parent for path in Path(run_folder).glob(f"*/{RECORD}"))
+    found = sorted(path.parent for path in Path(run_folder).glob(f"[!.]*/{RECORD}"))
     if not found:
         raise UserError(f"{run_folder} holds no finished stage: name a run's folder, results/RUN.")
     # An optional stage, such as an ablation, stands just before the report.
@@ -129,9 +157,9 @@ def read_versioned(path: Path) -> dict[str, Any]:
         stored = json.loads(path.read_bytes())
         newer = stored["format"] > FORMAT
     except FileNotFoundError:
-        raise UserError(f"{path} does not exist: run its stage first.") from None
+        raise DamagedError(f"{path} does not exist: run its stage first.") from None
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged: run its stage again.") from None
+        raise DamagedError(f"{path} is damaged: run its stage again.") from None
     if newer:
         raise UserError(
             f"{path} has format {stored['format']}, and this version reads up to {FORMAT}: "
@@ -145,7 +173,7 @@ def seal_of(stored: Mapping[str, Any]) -> str:
     return digest({key: value for key, value in stored.items() if key != "seal"})
 
 
-def _hash_inputs(inputs: Iterable[Path], run_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+def hash_inputs(inputs: Iterable[Path], run_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     inside, outside = {}, {}
     for given in map(Path, inputs):
         for path in files_under(given) if given.is_dir() else [given]:

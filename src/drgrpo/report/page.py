@@ -10,6 +10,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drgrpo.report import labels, plots
+from drgrpo.report.findings import findings
 from drgrpo.report.labels import PHASES, number, system_name
 from drgrpo.report.results import Results, Row
 
@@ -45,9 +46,10 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
         plots=plots,
         script_hash=base64.b64encode(script).decode(),
         cards=_cards(run),
+        findings=findings(run),
         headline=_headline(run),
         phases=_phases(run),
-        rungs=_by_workload(run.gathered("rungs")),
+        ladders=_by_workload(run.gathered("rungs")),
         profiles=_by_workload(run.gathered("step_profile")),
         pairs=_pairs(run, most_completions),
         changes=CHANGES.values(),

@@ -40,7 +40,7 @@ def ladder(axes: Axes, title: str, figures: Mapping[str, Figure], systems: Seque
         label.set_fontweight("bold" if label.get_text() == "drgrpo" else "normal")
 
 
-def rungs_of(*workloads: Mapping[str, Figure]) -> list[str]:
+def systems_of(*workloads: Mapping[str, Figure]) -> list[str]:
     systems = {system for figures in workloads for system in figures} - {"floor"}
     return sorted(systems, key=lambda system: (system_rank(system), system))
 

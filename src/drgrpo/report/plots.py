@@ -50,8 +50,8 @@ LADDER_NOTE = (
     "The floor is the matrix products at the card's measured limits."
 )
 LEARNING_NOTE = (
-    "Validation and test answers are greedy. Strict accepts only the format that the prompt asks "
-    "for; lenient also takes the last number."
+    "Validation and test answers are greedy. Strict accepts only a marked answer; "
+    "lenient also takes the last number."
 )
 
 
@@ -76,7 +76,7 @@ def ladders(run: Results, measure: str, aligned: bool = False) -> list[Chart]:
     """A chart for each workload. Aligned ones all have a row for every system."""
     workloads, charts = run.figures(measure), []
     for workload, figures in workloads.items():
-        systems = panels.rungs_of(*(workloads.values() if aligned else [figures]))
+        systems = panels.systems_of(*(workloads.values() if aligned else [figures]))
         draw = partial(
             panels.ladder, title=workload_name(workload), figures=figures, systems=systems
         )

@@ -1,6 +1,7 @@
 """A stage's messages go to the terminal and to its log file."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,13 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a closed terminal must not end a run
             console.out(self.format(record), highlight=False)
+
+
+def last_mistake(path: Path, since: float) -> str | None:
+    """The user's mistake that a log ends with, if it was written after this time."""
+    lines = path.read_text("utf-8").splitlines() if path.stat().st_mtime >= since else []
+    found = re.fullmatch(r"[-\d]+ [:,\d]+ ERROR (.*)", "".join(lines[-1:]))
+    return found[1] if found else None
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 
 from drgrpo.errors import UserError
 from drgrpo.model.saving import WEIGHTS, save_model
+from drgrpo.train.identity import Identity
 
 FORMAT = 1
 OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
@@ -31,9 +32,9 @@ log = logging.getLogger(__name__)
 class Checkpoints:
     """The checkpoints of one `identity`: everything that decides what training will compute."""
 
-    def __init__(self, root: Path, identity: dict[str, Any], keep: int) -> None:
+    def __init__(self, root: Path, identity: Identity, keep: int) -> None:
         self.identity, self.keep = identity, keep
-        key = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps(identity.values, sort_keys=True).encode()).hexdigest()
         self.folder = root / key[:16]
         self.earlier_code: list[str] = []  # the hashes of other code that made some of the steps
 
@@ -54,7 +55,7 @@ class Checkpoints:
             save_file(moments, folder / OPTIMIZER)
             stamped = {
                 "format": FORMAT,
-                "identity": self.identity,
+                "identity": self.identity.values,
                 "earlier_code": self.earlier_code,
             }
             (folder / STATE).write_text(json.dumps(stamped | state))
@@ -87,9 +88,8 @@ class Checkpoints:
             with suppress(OSError, ValueError, KeyError, SafetensorError):
                 state = _read_whole(folder)
                 theirs = state["identity"]
-                keys = theirs.keys() | self.identity.keys()
-                changed = sorted(key for key in keys if theirs.get(key) != self.identity.get(key))
-                if changed == ["code"] and after_upgrade:
+                changed = self.identity.differences(theirs)
+                if not changed or (changed == ["code"] and after_upgrade):
                     self.earlier_code = [*state.get("earlier_code", []), theirs["code"]]
                     return folder
                 advice = ADVICE if changed == ["code"] else ""

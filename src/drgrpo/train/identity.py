@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-import drgrpo
-import drgrpo_kernels
+from drgrpo.config import Config
 from drgrpo.config.load import flatten
+from drgrpo.config.task_files import reward_files
+from drgrpo.records import fingerprint
+from drgrpo.rewards.loading import source_of
 from drgrpo.train.loop import Trainer
 
 SETTINGS = {"steps", "seed", "kernels", "prompt", "reward", "rollout", "update", "train"}
@@ -20,31 +21,37 @@ FREE = {
     "train.resume_after_upgrade",
     "update.micro_batch_tokens",
 }
-VALIDATION = ["evaluate/rows.py", "evaluate/sampling.py"]
-CODE = ["*.py", *VALIDATION, "model/*.py", "rollout/*.py", "train/*.py"]
-NOT_TRAINING = {"api.py", "cli.py", "doctor.py", "gpu.py", "kernel_stages.py", "progress.py"}
 WEIGHT_STRIDE = 997  # any fine-tuning moves every weight, so a sample tells two models apart
+RELEASED_CODE = "3610e66b74cfcfe51c03e056f6aae661ced0f5179a0897a17a1f6520f347b3cf"
 
 
-def identity(trainer: Trainer) -> dict[str, Any]:
-    """A flat mapping, so that a mismatch can be named. Call it before any training."""
-    settings = flatten(trainer.config.model_dump(mode="json", include=SETTINGS))
-    problems = [*trainer.problems, *trainer.validation]
-    data = [[[p.question, p.answer, dict(p.extra)] for p in problems], trainer.prompts]
-    weights = (weight.detach().flatten()[::WEIGHT_STRIDE] for weight in trainer.model.parameters())
-    return {name: value for name, value in settings if name not in FREE} | {
-        "model": _digest(sample.cpu().numpy().tobytes() for sample in weights),
-        "data": _digest([json.dumps(data, sort_keys=True, default=str).encode()]),
-        "code": _digest(path.read_bytes() for path in sources()),
-        "reward code": trainer.rewards.fingerprint,
-    }
+class Identity:
+    """Make it before any training. `values` is flat, so that a mismatch can be named."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        config, problems = trainer.config, [*trainer.problems, *trainer.validation]
+        data = [[[p.question, p.answer, dict(p.extra)] for p in problems], trainer.prompts]
+        weights = (each.detach().flatten()[::WEIGHT_STRIDE] for each in trainer.model.parameters())
+        users_code = [fingerprint.of_files(reward_files(config.reward))]
+        users_code += [fingerprint.of_source(source_of(each)) for each in trainer.passed.rewards]
+        self.values = _settings(config) | {
+            "model": _digest(sample.cpu().numpy().tobytes() for sample in weights),
+            "data": _digest([json.dumps(data, sort_keys=True, default=str).encode()]),
+            "code": fingerprint.of_code("drgrpo.train.stage:train"),
+            "reward code": " ".join(users_code),
+        }
+        # The first release hashed text, not meaning. Its code counts as today's.
+        self._as_released = {"code": RELEASED_CODE, "reward code": trainer.rewards.fingerprint}
+
+    def differences(self, theirs: dict[str, Any]) -> list[str]:
+        ours = self.values | (self._as_released if theirs["code"] == RELEASED_CODE else {})
+        theirs = _settings(Config()) | theirs  # newer settings count as their defaults
+        return sorted(key for key in ours | theirs if theirs.get(key) != ours.get(key))
 
 
-def sources() -> list[Path]:
-    package = Path(drgrpo.__file__).parent
-    ours = [path for pattern in CODE for path in sorted(package.glob(pattern))]
-    kernels = sorted(Path(drgrpo_kernels.__file__).parent.rglob("*.py"))
-    return [path for path in ours if path.name not in NOT_TRAINING] + kernels
+def _settings(config: Config) -> dict[str, Any]:
+    settings = flatten(config.model_dump(mode="json", include=SETTINGS))
+    return {name: value for name, value in settings if name not in FREE}
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -3,6 +3,8 @@
 import hashlib
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,12 +24,21 @@ from drgrpo.train.order import Order
 from drgrpo.train.update import Updater
 
 
+@dataclass(frozen=True)
+class Passed:
+    """The functions that a caller in Python passes, beside those that the config names."""
+
+    rewards: Sequence[Callable[..., Any]] = ()
+
+
 class Trainer:
     def __init__(
-        self, config: Config, problems: list[Problem], validation: list[Problem], rewards: Rewards
+        self, config: Config, problems: list[Problem], validation: list[Problem], passed: Passed
     ) -> None:
         _require_even_shares(config)
-        self.config, self.rewards = config, rewards
+        self.config, self.passed = config, passed
+        self.rewards = Rewards(config.reward, passed.rewards)
+        self.rewards.check([*problems, *validation])
         self.problems, self.validation = problems, validation
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
         self.prompts = encode_prompts(problems, self.tokenizer, config.prompt)

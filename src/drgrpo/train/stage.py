@@ -2,7 +2,9 @@
 
 import logging
 import time
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
@@ -11,68 +13,50 @@ from drgrpo.errors import UserError
 from drgrpo.model.saving import save_model
 from drgrpo.progress import progress
 from drgrpo.records.outcome import Outcome, Tracker
-from drgrpo.rewards.scoring import Rewards
 from drgrpo.train import ranks
+from drgrpo.train.advice import advice
 from drgrpo.train.checkpoints import Checkpoints, restore, whole_folder
 from drgrpo.train.faults import memory_explained, naming_last, stop_requests
-from drgrpo.train.identity import identity
-from drgrpo.train.journal import Journal, Row
-from drgrpo.train.loop import Trainer
+from drgrpo.train.identity import Identity
+from drgrpo.train.journal import Journal
+from drgrpo.train.loop import Passed, Trainer
 from drgrpo.train.metrics import samples
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, tracker: Tracker | None) -> Outcome:
+def train(config: Config, folder: Path, tracker: Tracker | None) -> Outcome:
     problems, validation = load_split(config, "train"), load_split(config, "validation")
-    scorer = Rewards(config.reward)
-    metrics, checkpoints = train_on(config, problems, validation, scorer, tracker)
-    rewards = [row["reward"] for row in metrics if "reward" in row]
-    accuracies = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
-    fifth = max(1, len(rewards) // 5)
-    details = {
-        "steps": metrics[-1]["step"],
-        "seconds": metrics[-1]["seconds"],
-        "reward_first_fifth": fmean(rewards[:fifth]),
-        "reward_last_fifth": fmean(rewards[-fifth:]),
-    }
-    if accuracies:
-        details |= {"validation_before": accuracies[0], "validation_after": accuracies[-1]}
-    if config.reward.functions:
-        details["reward_code_hash"] = scorer.fingerprint  # as loaded, whatever was edited since
-    if checkpoints.earlier_code:
-        details["earlier_code"] = checkpoints.earlier_code
-    return Outcome(details=details, scratch=[checkpoints.folder])
+    return train_on(config, problems, validation, Passed(), folder, tracker)
 
 
 def train_on(
     config: Config,
     problems: list[Problem],
     validation: list[Problem],
-    rewards: Rewards,
-    tracker: Tracker | None = None,
-) -> tuple[list[Row], Checkpoints]:
-    """Trains, writes the stage's folder, and returns its metrics and its checkpoints.
-
-    The caller clears those: they are three times the model's size, and a forced rerun should train.
-    """
+    passed: Passed,
+    folder: Path,
+    tracker: Tracker | None,
+) -> Outcome:
     with ranks.joined(), memory_explained():
-        training = Training(Trainer(config, problems, validation, rewards), tracker)
+        training = Training(Trainer(config, problems, validation, passed), folder, tracker)
         with naming_last(training.checkpoints), memory_explained():
             training.start()
             training.carry_on()
             training.finish()
-    return training.journal.metrics, training.checkpoints
+    # Checkpoints are three times the model's size, and a forced rerun should train.
+    return Outcome(details=training.details(), scratch=[training.checkpoints.folder])
 
 
 class Training:
     """All that surrounds the steps. Every rank decides alike, and rank 0 alone writes."""
 
-    def __init__(self, trainer: Trainer, tracker: Tracker | None) -> None:
+    def __init__(self, trainer: Trainer, folder: Path, tracker: Tracker | None) -> None:
         self.trainer, self.config = trainer, trainer.config
         keep = self.config.train.keep_checkpoints
-        self.checkpoints = Checkpoints(self.config.folder("checkpoints"), identity(trainer), keep)
-        self.journal = Journal(self.config.folder("train"), tracker)
+        self.checkpoints = Checkpoints(self.config.folder("checkpoints"), Identity(trainer), keep)
+        self.journal = Journal(folder, tracker)
+        self.advised: set[str] = set()
         self.step, self.seconds = 0, 0.0
 
     def start(self) -> None:
@@ -106,6 +90,7 @@ class Training:
                     [{"step": self.step, "seconds": self.seconds} | metrics],
                     shown if due or self.step == 1 else [],
                 )
+                self._advise()
                 advance(1)
 
                 stopping = any(ranks.gather([stop.is_set()]))
@@ -118,9 +103,34 @@ class Training:
 
     def finish(self) -> None:
         if ranks.index() == 0:
-            with whole_folder(self.config.folder("train") / "model") as folder:
+            with whole_folder(self.journal.folder / "model") as folder:
                 save_model(self.trainer.model, self.trainer.tokenizer, folder)
         ranks.gather([])  # no rank returns before the model is there
+
+    def details(self) -> dict[str, Any]:
+        metrics, rewards = self.journal.metrics, self.trainer.rewards
+        earned = [row["reward"] for row in metrics if "reward" in row]
+        scores = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
+        details: dict[str, Any] = {"steps": self.step, "seconds": self.seconds}
+        if earned:
+            fifth = max(1, len(earned) // 5)
+            details["reward_first_fifth"] = fmean(earned[:fifth])
+            details["reward_last_fifth"] = fmean(earned[-fifth:])
+        if scores:
+            details |= {"validation_before": scores[0], "validation_after": scores[-1]}
+        if rewards.functions:
+            details["reward_code_hash"] = (
+                rewards.fingerprint
+            )  # as loaded, whatever was edited since
+        if self.checkpoints.earlier_code:
+            details["earlier_code"] = self.checkpoints.earlier_code
+        return details
+
+    def _advise(self) -> None:
+        for metric, warning in advice(self.journal.metrics, self.config).items():
+            if metric not in self.advised and ranks.index() == 0:
+                self.advised.add(metric)
+                log.warning("%s", warning)
 
     def _done(self) -> bool:
         minutes = self.config.train.max_minutes

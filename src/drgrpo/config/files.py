@@ -1,0 +1,40 @@
+"""Reads a YAML file of settings."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from drgrpo.errors import UserError
+
+
+def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings, and by dotted name each plain value as it was typed: 1.10 is not 1.1."""
+    try:
+        content = path.read_bytes()
+        settings, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
+        if not isinstance(settings, dict | None):
+            raise UserError(f"{path} must hold settings, one `key: value` a line")
+        entries = list(_entries(tree))
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    for name, count in Counter(name for name, _, _ in entries).items():
+        if count > 1:
+            lines = [str(key.start_mark.line + 1) for other, key, _ in entries if other == name]
+            raise UserError(f"{path} gives {name} on lines {' and '.join(lines)}: keep one")
+    plain = [(name, node) for name, _, node in entries if isinstance(node, yaml.ScalarNode)]
+    return settings or {}, {name: node.value for name, node in plain if "null" not in node.tag}
+
+
+def _entries(node: Any, above: str = "") -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _entries(item, f"{above}{index}.")
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield f"{above}{key.value}", key, value
+            yield from _entries(value, f"{above}{key.value}.")

@@ -1,0 +1,66 @@
+"""What must hold before a stage starts."""
+
+import logging
+
+from drgrpo.config import Config
+from drgrpo.errors import UserError
+from drgrpo.gpu import gpu_name
+from drgrpo.records.record import RECORD, finished_record, read_record
+from drgrpo.stages.changes import CODE, RESULTS, changes
+from drgrpo.stages.table import STAGES
+
+log = logging.getLogger(__name__)
+
+
+def check_gpu(config: Config, who: str) -> None:
+    """On a cluster, `config.gpu` is the user's word for the card of another node."""
+    planned, found = config.gpu, gpu_name()
+    if planned and not found:
+        raise UserError(
+            f"{who} is set up for gpu={planned} but sees no GPU: "
+            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES where it runs, or drop the gpu setting"
+        )
+    if found and not (planned and planned.lower() in found.lower()):
+        raise UserError(
+            f"{who} is set up for gpu={planned or 'null'} but sees {found}: "
+            f"set gpu='{found}', or hide the card with CUDA_VISIBLE_DEVICES="
+        )
+    if found:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise UserError(
+                f"torch {torch.__version__} cannot use the {found}: install a CUDA build that "
+                "suits the driver, or hide it with CUDA_VISIBLE_DEVICES="
+            )
+
+
+def check_inputs(config: Config, stage: str) -> None:
+    for folder in STAGES[stage].reads(config):
+        if folder.name == "verify_kernels" and stage != "report":
+            if changes(config, folder.name) or read_record(folder).skipped:
+                raise UserError(
+                    f"{stage} uses kernels that have not passed verify_kernels on this "
+                    f"{config.gpu}: run that first or add --upstream, or set kernels=torch"
+                )
+        elif finished_record(folder) is None:
+            raise UserError(
+                f"{stage} needs {folder.name}, which has not finished in {folder.parent}: "
+                "run that first or add --upstream"
+            )
+        # A sweep's members have settings of their own, and a report shows the last sweep as it is.
+        elif folder.parent == config.run_folder and folder.name not in ("sweep", "ablation"):
+            _check_settings(config, stage, folder.name)
+
+
+def _check_settings(config: Config, stage: str, earlier: str) -> None:
+    """A model may be evaluated or reported on another machine than the one that trained it."""
+    changed, folder = changes(config, earlier), config.folder(earlier)
+    excused = ("gpu", "kernels", CODE, RESULTS)
+    if names := [name for name in changed if not (name in excused or name.endswith(RECORD))]:
+        raise UserError(
+            f"{folder} was made with other values of {', '.join(names)}: give {stage} only "
+            f"run={config.run} to use the run's own, or add --upstream to run {earlier} again"
+        )
+    if changed:
+        log.warning("%s differs in %s; using it as it is", folder, ", ".join(changed))

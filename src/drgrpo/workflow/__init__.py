@@ -1,1 +1,0 @@
-"""The stages, what each depends on, and how one is run. Shared by the Snakefile and the CLI."""

@@ -1,0 +1,96 @@
+"""A user's working folder, and the real commands run in it."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+TINY = ("--configfile", "tiny.yaml")
+
+
+def command(*words, succeeds=True, **variables):
+    done = subprocess.run(
+        list(map(str, words)),
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    assert (done.returncode == 0) == succeeds, done.stdout
+    return done.stdout
+
+
+def snakemake(*words, snakefile=ROOT / "Snakefile", **options):
+    return command(BIN / "snakemake", "-c1", "-s", snakefile, *words, **options)
+
+
+def drgrpo(*words, **options):
+    return command(BIN / "drgrpo", *words, **options)
+
+
+def planned(*words, **options):
+    """The stages that Snakemake would run."""
+    output = snakemake("--dry-run", *words, **options)
+    return set(re.findall(r"^rule (\w+):", output, re.MULTILINE)) - {"reproduce"}
+
+
+def started(output):
+    return re.findall(r"(\w+): started for run", output)
+
+
+def contents(folder):
+    """A hash of each file that is a result, by its name."""
+    files = {path.relative_to(folder): path for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        str(name): hashlib.sha256(path.read_bytes()).hexdigest()
+        for name, path in files.items()
+        if name.parts[0] not in ("logs", "wandb", "checkpoints", "replaced")
+        and not any(part.startswith(".") for part in name.parts)
+    }
+
+
+def unpack_stored():
+    """What tests/released/make_stored.py left, with a tiny model, a task and tiny.yaml."""
+    with tarfile.open(ROOT / "tests/released/stored.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+def copy_checkout(target):
+    for name in ("src", "kernels", "workflow"):
+        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("Snakefile", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, target)
+    return target
+
+
+@pytest.fixture
+def tiny_task():
+    unpack_stored()
+    shutil.rmtree("results")
+
+
+@pytest.fixture(scope="session")
+def reproduced_once(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("reproduced")):
+        unpack_stored()
+        shutil.rmtree("results")
+        output = snakemake("reproduce", *TINY, "--config", "run=1.10", WANDB_MODE="offline")
+        return Path.cwd(), output
+
+
+@pytest.fixture
+def finished(reproduced_once):
+    """A copy of a working folder in which `reproduce` has made the run `1.10`."""
+    shutil.copytree(reproduced_once[0], ".", dirs_exist_ok=True, symlinks=True)
+    return Path("results/1.10")

@@ -1,0 +1,113 @@
+"""Whatever is run over a finished run, its files survive byte for byte."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from project import TINY, contents, drgrpo, planned, snakemake, started
+
+import drgrpo as package
+from drgrpo.audit.findings import audit
+from drgrpo.records.record import read_record
+
+RUN = ("--config", "run=1.10")
+KILLER = """
+import os, signal
+
+def kill(completions, trainer_state):
+    if trainer_state.global_step == 2 and "KILL" in os.environ:
+        os.killpg(0, signal.SIGKILL)
+    return [len(text) for text in completions]
+"""
+
+
+def test_other_settings_keep_the_run_that_they_replace_until_it_is_cleaned(finished):
+    before = contents(finished)
+    output = snakemake(*RUN, "seed=1")
+    assert started(output) == ["train", "evaluate", "report"]
+    assert "kept in results/1.10/replaced/1/train. `drgrpo clean 1.10` removes it" in output
+    second = contents(finished)
+    assert second["train/model/model.safetensors"] != before["train/model/model.safetensors"]
+    assert contents(finished / "replaced/1") == before
+    assert audit(finished) == audit(finished / "replaced/1") == []
+
+    assert started(snakemake(*TINY, *RUN)) == [], "the first settings bring their results back"
+    assert contents(finished) == before
+    assert contents(finished / "replaced/2") == second
+    assert "1.10/replaced/2" in drgrpo("runs")
+
+    drgrpo("clean", "1.10")
+    assert contents(finished) == before
+    assert not any((finished / "replaced").iterdir())
+
+
+def test_a_failed_rerun_leaves_the_results_whole(finished):
+    before = contents(finished)
+    output = snakemake(*RUN, "seed=1", succeeds=False, FAIL_AT="1")
+    assert output.splitlines()[-1].startswith("drgrpo: the reward function low_ids raised")
+    assert contents(finished) == before
+    assert audit(finished) == []
+    assert planned(*RUN) == set()
+
+
+def test_a_killed_rerun_leaves_them_whole_and_the_same_command_carries_on(finished):
+    Path("killer.py").write_text(KILLER)
+    before, rerun = contents(finished), ("train", *RUN, "reward={functions: [killer.py:kill]}")
+    snakemake(*rerun, succeeds=False, KILL="1")
+    assert contents(finished) == before
+    assert planned(*RUN) == set()
+
+    assert "step-00000002" in snakemake(*rerun)
+    assert contents(finished / "replaced/1") == before
+
+
+def test_a_rerun_that_fails_after_new_data_keeps_the_run_and_its_settings(finished):
+    before = contents(finished)
+    snakemake(*RUN, "dataset={seed: 1}", succeeds=False, FAIL_AT="0")
+    assert contents(finished / "replaced/1") == before
+    assert started(snakemake(*RUN)) == []
+    assert contents(finished) == before
+
+
+def test_a_run_can_start_from_its_own_model(finished):
+    before = contents(finished)
+    snakemake("evaluate", *TINY, *RUN, "model=results/1.10/train/model")
+    assert contents(finished / "replaced/1") == before
+    assert read_record(finished / "evaluate").config["model"].endswith("replaced/1/train/model")
+    assert "Left results/1.10/replaced/1" in drgrpo("clean", "1.10")
+    assert planned("evaluate", *RUN) == set()
+
+
+def test_a_stage_alone_needs_only_the_runs_name(finished):
+    before = contents(finished)
+    assert started(drgrpo("evaluate", "run=1.10")) == ["evaluate"]
+    assert contents(finished)["evaluate/after.jsonl"] == before["evaluate/after.jsonl"]
+    assert contents(finished / "replaced/1") == before
+    assert started(drgrpo("report", "--upstream", "run=1.10")) == ["report"]
+    assert "other values of steps" in drgrpo("evaluate", "run=1.10", "steps=9", succeeds=False)
+
+
+@pytest.mark.parametrize("start", ["model", "results/python/train/model"])
+def test_a_second_fit_keeps_the_first(tiny_task, start, caplog):
+    settings = yaml.safe_load(Path("tiny.yaml").read_text()) | {"steps": 1}
+    del settings["data"]
+    problems = [{"question": "1 + 1?", "answer": 2}]
+    package.fit(problems, **settings)
+    before = contents("results/python")
+    package.fit(problems, **settings | {"model": start, "seed": 1})
+    assert contents("results/python/replaced/1") == before != contents("results/python")
+    assert "kept in results/python/replaced/1" in caplog.text
+    assert audit("results/python") == []
+
+
+def test_without_hard_links_the_run_is_copied(finished, monkeypatch):
+    from drgrpo.stages.replaced import install
+
+    def refuse(*paths):
+        raise PermissionError
+
+    monkeypatch.setattr("os.link", refuse)
+    before = contents(finished)
+    install(shutil.copytree("model", finished / ".draft"), finished / "train")
+    assert contents(finished / "replaced/1") == before
