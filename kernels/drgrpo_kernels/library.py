@@ -81,15 +81,25 @@ def card() -> Card:
     return Card(found.name, f"sm_{number}{'a' * (number >= 90)}", found.multi_processor_count)
 
 
+def is_built(variant: Variant, architecture: str) -> bool:
+    path = variant.path(architecture)
+    return path.exists() and path.with_suffix(".json").exists()
+
+
+def builder() -> Callable[[Variant, str], None]:
+    """Imported only when needed, since a filled cache needs no DSL."""
+    try:
+        from drgrpo_kernels.compiler import build
+    except ImportError as error:
+        raise KernelError(f"Building kernels needs nvidia-cutlass-dsl ({error})") from error
+    return build
+
+
 def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
     """Compiles the variant unless it is cached, and returns its checked manifest."""
+    if not is_built(variant, architecture):
+        builder()(variant, architecture)
     path = variant.path(architecture)
-    if not (path.exists() and path.with_suffix(".json").exists()):
-        try:
-            from drgrpo_kernels.compiler import build
-        except ImportError as error:
-            raise KernelError(f"Building kernels needs nvidia-cutlass-dsl ({error})") from error
-        build(variant, architecture)
     expected = variant.identity(architecture) | {"sha256": file_hash(path)}
     try:
         manifest: dict[str, Any] = json.loads(path.with_suffix(".json").read_text())

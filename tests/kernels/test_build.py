@@ -1,14 +1,25 @@
+import importlib
 import json
+import multiprocessing
+import os
+import select
+import time
 
 import pytest
+import torch
 
 from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library, pointwise
+from drgrpo_kernels.build import ensure_all_built
 
 pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
+compiler = importlib.import_module("drgrpo_kernels.compiler")
+COMPILE = compiler._compile
 QWEN = Shape.of(qwen_shaped_config())
+QUICK = [pointwise.variant("swiglu", width) for width in (64, 128)]
+FORK = multiprocessing.get_context("fork")
 
 
 @pytest.fixture(autouse=True)
@@ -16,11 +27,85 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DRGRPO_KERNEL_CACHE", str(tmp_path))
 
 
+def crash(*_):
+    os._exit(1)
+
+
+def before_compiling(monkeypatch, action):
+    def compile_later(*arguments):
+        action()
+        COMPILE(*arguments)
+
+    monkeypatch.setattr(compiler, "_compile", compile_later)
+
+
 @pytest.mark.parametrize("architecture", library.ARCHITECTURES)
-def test_every_kernel_compiles_without_a_gpu(architecture):
-    for variant in [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128)[0]]:
-        assert library.ensure_built(variant, architecture)["architecture"] == architecture
+def test_every_kernel_compiles_without_a_call_to_cuda(architecture, monkeypatch):
+    from cuda.bindings import driver, runtime
+
+    for module in (driver, runtime):
+        for name in dir(module):
+            if name.startswith("cu") and not isinstance(getattr(module, name), type):
+                monkeypatch.setattr(module, name, crash)
+    variants = [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128)[0]]
+    for variant, manifest in zip(variants, ensure_all_built(variants, architecture), strict=True):
+        assert manifest["architecture"] == architecture
+        assert manifest["parameters"] == dict(variant.parameters)
         assert variant.path(architecture).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+def test_kernels_build_while_this_process_uses_cuda():
+    x = torch.ones(1, 128, dtype=torch.bfloat16, device="cuda")
+    ensure_all_built(QUICK, library.card().architecture)
+    assert torch.equal(pointwise.swiglu(x), pointwise.swiglu_reference(x))
+
+
+def test_libraries_are_built_at_once_whatever_the_thread_limit(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    both = FORK.Barrier(2, timeout=60)
+    before_compiling(monkeypatch, both.wait)
+    finished = []
+    ensure_all_built(QUICK, "sm_80", finished.append)
+    assert sum(finished) == 2
+    assert not both.broken
+
+
+def test_two_processes_may_build_the_same_library(monkeypatch, tmp_path):
+    before_compiling(monkeypatch, FORK.Barrier(2, timeout=60).wait)
+    # A daemon, as in a user's pool, cannot fork and so builds by itself.
+    other = FORK.Process(target=ensure_all_built, args=(QUICK[:1], "sm_80"), daemon=True)
+    other.start()
+    (manifest,) = ensure_all_built(QUICK[:1], "sm_80")
+    other.join()
+    assert other.exitcode == 0
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".so"]
+
+    QUICK[0].path("sm_80").unlink()
+    before_compiling(monkeypatch, lambda: None)
+    assert library.ensure_built(QUICK[0], "sm_80") == manifest, "a build repeats byte for byte"
+
+
+def test_an_error_or_a_crash_in_a_worker_is_a_kernel_error(monkeypatch):
+    with pytest.raises(library.KernelError, match=r"swiglu kernel failed.*'height'"):
+        ensure_all_built([library.Variant.of("swiglu", height=64)], "sm_80")
+    before_compiling(monkeypatch, crash)
+    with pytest.raises(library.KernelError, match="crashed"):
+        ensure_all_built(QUICK, "sm_80")
+
+
+def test_a_killed_build_leaves_no_worker_behind(monkeypatch):
+    reader, writer = os.pipe()
+    before_compiling(monkeypatch, lambda: (os.write(writer, b"!"), time.sleep(60), crash()))
+    parent = FORK.Process(target=ensure_all_built, args=(QUICK[:1], "sm_80"))
+    parent.start()
+    os.close(writer)
+    assert os.read(reader, 1) == b"!"
+    parent.kill()
+    assert select.select([reader], [], [], 30)[0], "the pipe ends once the worker is gone"
+    parent.join()
+    os.close(reader)
 
 
 @pytest.mark.parametrize("field", ["architecture", "source", "parameters", "tvm_ffi", "sha256"])

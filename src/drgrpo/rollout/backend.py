@@ -9,6 +9,7 @@ import torch
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
 from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampling
+from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.verify import verify
@@ -73,7 +74,9 @@ def require_kernels(
             raise KernelError(f"The kernels compute in bf16, not {dtype}")
         if device is not None and device.index != torch.cuda.current_device():
             raise UserError(f"The model is on {device}: call torch.cuda.set_device for it first.")
-        for variant in needed_variants(shape, card.architecture):
+        variants = needed_variants(shape, card.architecture)
+        ensure_all_built(variants, card.architecture)
+        for variant in variants:
             if not library.stamp(variant).exists():
                 verify(variant)
                 library.stamp(variant).touch()

@@ -23,6 +23,7 @@ from drgrpo.rollout.backend import (
     why_no_kernels_run,
 )
 from drgrpo_kernels import library
+from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.verify import Check, verify
 
@@ -37,17 +38,17 @@ def build_kernels(config: Config, folder: Path) -> Outcome:
     if not torch.cuda.is_available() and (reason := why_not_built_without_a_gpu(shapes[0])):
         return Outcome(skipped=reason)
 
-    libraries = {}
     with naming_the_fallback():
         has_gpu = torch.cuda.is_available()
         architecture = library.card().architecture if has_gpu else ARCHITECTURE_WITHOUT_A_GPU
         variants = _variants(shapes, architecture)
         with progress("Building kernels", len(variants)) as advance:
-            for variant in variants:
-                path = variant.path(architecture)
-                libraries[path.name] = library.ensure_built(variant, architecture)
-                shutil.copyfile(path, folder / path.name)
-                advance(1)
+            manifests = ensure_all_built(variants, architecture, advance)
+    libraries = {}
+    for variant, built in zip(variants, manifests, strict=True):
+        path = variant.path(architecture)
+        libraries[path.name] = built
+        shutil.copyfile(path, folder / path.name)
     details = {"architecture": architecture, "shapes": list(map(asdict, shapes))}
     manifest = {"format": library.MANIFEST_FORMAT, **details, "libraries": libraries}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=2))
