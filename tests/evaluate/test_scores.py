@@ -4,11 +4,19 @@ import sys
 import pytest
 
 from drgrpo.errors import UserError
+from drgrpo.evaluate.rows import regrade
 from drgrpo.evaluate.scores import summarise
+from drgrpo.rewards.checkers import GRADER
 
 
 def row(completion, finished=True, **more):
-    cells = {"question": "q", "answer": "4", "completion": completion, "tokens": 3}
+    cells = {
+        "question": "q",
+        "answer": "4",
+        "completion": completion,
+        "tokens": 3,
+        "grader": GRADER,
+    }
     return cells | {"finished": finished} | more
 
 
@@ -63,6 +71,21 @@ def test_refuses_other_problems_and_newer_rows():
         summarise(BEFORE, AFTER[1:])
     with pytest.raises(UserError, match="newer"):
         summarise([row("4")], [row("4", format=2)])
+    with pytest.raises(UserError, match="newer"):
+        summarise([row("4")], [row("4", grader=GRADER + 1)])
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "checker"),
+    [("#### 4 or 5", "4", "builtin"), ("#### east", "seat", "math_verify")],
+)
+def test_a_row_that_names_no_grader_keeps_the_first_graders_verdict(completion, answer, checker):
+    if checker == "math_verify":
+        pytest.importorskip("math_verify")
+    new = row(completion, answer=answer, checker=checker)
+    old = {key: value for key, value in new.items() if key != "grader"}
+    assert (regrade(old), regrade(new)) == ((True, True), (False, False))
+    assert summarise([old], [old])["breakdown"]["formatted"]["problems"] == 1
 
 
 def test_an_audit_needs_no_torch():

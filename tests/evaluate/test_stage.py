@@ -11,6 +11,7 @@ from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.evaluate.scores import summarise
 from drgrpo.evaluate.stage import evaluate
+from drgrpo.rewards.checkers import GRADER
 
 CAP = 6
 
@@ -55,6 +56,7 @@ def test_keeps_each_models_greedy_answer_to_every_test_problem(config, tiny_mode
         ("accuracy", "after"),
     ]
     assert before != after
+    assert {row["grader"] for row in before + after} == {GRADER}
     if torch.cuda.is_available():
         return  # there the engine runs in bf16, where a random model's near-ties flip
 

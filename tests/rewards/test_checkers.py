@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from drgrpo.config.reward import RewardConfig
+from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards.checkers import is_right
+from drgrpo.rewards.checkers import is_right, unmatchable
 from drgrpo.rewards.scoring import Rewards
 
 
@@ -20,12 +21,59 @@ from drgrpo.rewards.scoring import Rewards
         ("The answer is 18 dollars a day.", "18", True, False),
         ("#### Step 1\nWe get $x + 1$.", "1 + x", True, False),
         ("", "1", False, False),
+        (r"\boxed{2^{10}}", "1024", True, True),
+        (r"\boxed{5!}", "120", True, True),
+        (r"The answer is $\binom{5}{2}$ ways.", "10", True, False),
+        (r"So there are $2^{10}$ of them.", "1024", True, False),
+        (r"\boxed{\sqrt{2}}", "1.414214", True, True),
+        (r"\boxed{0.333333}", r"\frac13", True, True),
+        (r"\boxed{25\%}", "0.25", True, True),
+        (r"\boxed{0.25}", r"25\%", True, True),
+        (r"\boxed{b \cdot a}", "ab", True, True),
+        (r"\boxed{west, east}", "east, west", True, True),
+        (r"\boxed{\frac{1}{10^7}}", "0.0000001", True, True),
+        (r"\boxed{\frac{1}{10^7}}", "0.0000002", False, False),
+        (r"\boxed{(0.0000002, 1)}", "(0.0000001, 1)", False, False),
+        ("It is 5 million.", "5", False, False),
+        ("It is $3$ or $4$.", "4", False, False),
+        ("It is $seat$.", "east", False, False),
+        ("\\boxed{x+1}\nQuestion: Double $x$.\n\\boxed{2x}", "1+x", True, True),
     ],
 )
 def test_math_verify_compares_mathematics(completion, reference, lenient, strict):
     pytest.importorskip("math_verify")
     assert is_right(completion, reference, "math_verify", None) is lenient
     assert is_right(completion, reference, "math_verify", "boxed") is strict
+
+
+@pytest.mark.parametrize(
+    ("answer", "settings", "advice"),
+    [
+        (["Paris", "paris"], {}, "reward.functions"),
+        ([4], {}, "reward.functions"),
+        ({"value": 4}, {"checker": "math_verify"}, "reward.functions"),
+        ("a line\nand another", {}, "dataset.answer_column"),
+        ("long " * 60, {}, "dataset.answer_column"),
+        (r"\frac{\sqrt{2}}{2}", {}, "set reward.checker to math_verify"),
+        (r"\frac{\sqrt{2}}{2}", {"checker": "math_verify"}, None),
+        ("[0, 1]", {"checker": "math_verify"}, None),
+        (["Paris"], {"correct": 0}, None),
+        ("Paris", {}, None),
+        ("7 (apples)", {"grading": "strict", "marker": "boxed"}, None),
+        ("", {}, None),
+    ],
+)
+def test_references_that_cannot_be_matched_are_counted_with_advice(
+    answer, settings, advice, caplog
+):
+    if "checker" in settings:
+        pytest.importorskip("math_verify")
+    problems = [Problem("a", answer), Problem("b", 4), Problem("c", answer)]
+    Rewards(RewardConfig(**settings)).check(problems)
+    assert [m.startswith("2 of 3") and advice in m for m in caplog.messages] == [True] * bool(
+        advice
+    )
+    assert unmatchable(problems, RewardConfig(**settings)) == (2 if advice else 0)
 
 
 def test_a_missing_checker_names_its_extra_before_any_work(monkeypatch):

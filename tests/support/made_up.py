@@ -17,6 +17,7 @@ from drgrpo.records import provenance
 from drgrpo.records.outcome import Figure, Outcome
 from drgrpo.records.record import RECORD, seal_of, write_record
 from drgrpo.report.stage import report
+from drgrpo.rewards.checkers import GRADER
 
 CONFIG = Config(run="made-up", model="someone/tiny-model", data="generated", steps=30)
 SCRIPT = "<script>document.title = 'ran'</script>"
@@ -43,6 +44,7 @@ def graded_rows(count, right_every):
         opening = {0: SCRIPT, 1: question(index)}.get(index, "Add them.")
         row = {"index": index, "question": question(index), "answer": str(index + 5)}
         row |= {"completion": f"{opening}\n#### {given}", "tokens": 20, "finished": True}
+        row["grader"] = GRADER
         row["strict"], row["lenient"] = regrade(row)
         rows.append(row)
     return rows

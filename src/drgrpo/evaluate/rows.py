@@ -4,16 +4,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from drgrpo.errors import UserError
-from drgrpo.rewards.checkers import is_right
+from drgrpo.evaluate import first_grader
+from drgrpo.rewards import checkers
 
 FORMAT = 1
+GRADERS = {1: first_grader, checkers.GRADER: checkers}
 Row = Mapping[str, Any]
 
 
 def regrade(row: Row) -> tuple[bool, bool]:
-    """The strict and the lenient grade of a row's completion."""
-    if row.get("format", FORMAT) > FORMAT:
-        raise UserError("these completions were written by a newer drgrpo: upgrade to read them")
+    """The strict and the lenient grade of a row's completion, by the rules that first graded it."""
+    matches, graded = _grader(row).matches, (row["completion"], row["answer"])
     checker, marker = row.get("checker", "builtin"), row.get("marker", "hashes")
-    lenient = is_right(row["completion"], row["answer"], checker, None)
-    return lenient and is_right(row["completion"], row["answer"], checker, marker), lenient
+    lenient = matches(*graded, checker, None)
+    return lenient and matches(*graded, checker, marker), lenient
+
+
+def is_formatted(row: Row) -> bool:
+    """Whether the completion gives some answer in the strict format."""
+    return _grader(row).is_formatted(row["completion"], row["answer"], row.get("marker", "hashes"))
+
+
+def _grader(row: Row) -> Any:
+    grader = GRADERS.get(row.get("grader", 1))
+    if grader is None or row.get("format", FORMAT) > FORMAT:
+        raise UserError("these completions were written by a newer drgrpo: upgrade to read them")
+    return grader

@@ -8,6 +8,7 @@ from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.evaluate.rows import FORMAT, regrade
 from drgrpo.progress import progress
+from drgrpo.rewards.checkers import GRADER
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
 
@@ -32,6 +33,7 @@ def answer(
             "completion": text,
             "tokens": length,
             "finished": finished,
+            "grader": GRADER,
             "marker": config.reward.marker,
             "checker": config.reward.checker,
         }

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from drgrpo.answers import as_number, find_number, marked_text
 from drgrpo.errors import UserError
 from drgrpo.evaluate.intervals import paired, pass_at, wilson
-from drgrpo.evaluate.rows import Row, regrade
+from drgrpo.evaluate.rows import Row, is_formatted, regrade
 
 GRADINGS = ("strict", "lenient")
 
@@ -71,6 +70,4 @@ def _breakdown(
 def _ending(row: Row) -> str:
     if not row["finished"]:
         return "cut_off"
-    text, marker = row["completion"], row.get("marker", "hashes")
-    find = marked_text if as_number(row["answer"]) is None else find_number
-    return "unformatted" if find(text, marker) is None else "formatted"
+    return "formatted" if is_formatted(row) else "unformatted"

@@ -4,76 +4,82 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from drgrpo import answers
-from drgrpo.answers import Marker
+from drgrpo.answers import LONGEST_ANSWER, Marker, find_number, grading, marked_text
 from drgrpo.config.reward import Checker, RewardConfig
 from drgrpo.data import Problem
-from drgrpo.errors import UserError
+from drgrpo.rewards import symbolic
 
 log = logging.getLogger(__name__)
 
-DELIMITED = re.compile(r"\$.+\$|\\[(\[]|\\boxed")
-NUMBER_THEN_WORD = re.compile(r"\d[.,]? [A-Za-z]{3}")
+# Stored with each grade. A change to any verdict needs a new version, and evaluate/rows.py must
+# keep the old rules, or stored runs fail their audit.
+GRADER = 2
+
+COLLECTION = re.compile(r"""[\[({]\s*['"{\[].*[\])}]|\[[^,]*\]""", re.DOTALL)
+MATHEMATICS = re.compile(r"\\[a-z]|[\^=√π]|\w ?[+*] ?\w")
+OWN_FUNCTION = "set dataset.answer_column to one short answer, or grade with reward.functions"
 
 
 def is_right(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
     """Strict with a marker, lenient with none."""
-    if checker == "math_verify":
-        return _equivalent(completion, reference, None) and (
-            marker is None or _equivalent(completion, reference, marker)
-        )
-    if marker is None:
-        return answers.is_correct(completion, reference)
-    return answers.is_strictly_correct(completion, reference, marker)
+    return matches(completion, reference, checker, None) and (
+        marker is None or matches(completion, reference, checker, marker)
+    )
+
+
+def matches(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
+    """With a marker, looks at the answer in that format alone."""
+    return grading.matches(completion, reference, marker) or (
+        checker == "math_verify" and symbolic.equivalent(completion, reference, marker)
+    )
+
+
+def is_formatted(completion: str, reference: str, marker: Marker) -> bool:
+    find = marked_text if grading.read_reference(reference)[1] is None else find_number
+    return find(completion, marker) is not None
 
 
 def require_checker(checker: Checker) -> None:
     """Lets a stage fail before its slow work rather than after it."""
     if checker == "math_verify":
-        _math_verify()
+        symbolic.math_verify()
 
 
 def unmatchable(problems: Sequence[Problem], config: RewardConfig) -> int:
-    """Counts the references that stay unmatched even by themselves, and warns of them."""
+    """Counts the references that a right answer would not match, and warns of each kind."""
     if not (config.correct or config.wrong_number):
         return 0
-    references = Counter(problem.answer for problem in problems if problem.answer)
-    never = [r for r in references if not is_right(f"#### {r}", r, config.checker, None)]
-    count = sum(references[reference] for reference in never)
-    if count:
+    references = Counter((p.answer, isinstance(p.original_answer, list | dict)) for p in problems)
+    counts, examples = Counter[str](), dict[str, str]()
+    for (reference, collection), count in references.items():
+        if reference and (fault := _fault(reference, collection, config)):
+            counts[fault] += count
+            examples.setdefault(fault, reference)
+    for fault, count in counts.items():
         log.warning(
-            "%d answers can never be matched, such as %.60r: grade them with reward.functions",
-            count,
-            never[0],
+            "%d of %d answers, such as %.60r, %s", count, len(problems), examples[fault], fault
         )
-    return count
+    return counts.total()
 
 
-def _equivalent(completion: str, reference: str, marker: Marker | None) -> bool:
-    math_verify = _math_verify()
-    marked = answers.marked_text(completion, marker)
-    if marked is None and marker is not None:
-        return False
-    given = completion if marked is None else _as_latex(marked)
-    expected = _as_latex(answers.final_answer(reference))
-    return math_verify.verify(math_verify.parse(expected), math_verify.parse(given))
-
-
-def _as_latex(answer: str) -> str:
-    """math-verify sees LaTeX only between delimiters, where it takes words for products."""
-    if DELIMITED.search(answer) or ("\\" not in answer and NUMBER_THEN_WORD.search(answer)):
-        return answer
-    return f"\\boxed{{{answer.removesuffix('.')}}}"
-
-
-def _math_verify() -> Any:
-    try:
-        import math_verify
-    except ImportError as error:
-        raise UserError(
-            "reward.checker is math_verify, which is not installed: install drgrpo with its `math` "
-            "extra (pip install 'math-verify[antlr4_13_2]'), or set reward.checker to builtin"
-        ) from error
-    return math_verify
+def _fault(reference: str, collection: bool, config: RewardConfig) -> str | None:
+    text, number, _ = grading.read_reference(reference)
+    if collection or (number is None and COLLECTION.fullmatch(text)):
+        return f"are lists or mappings, which no checker looks into: {OWN_FUNCTION}"
+    marker = config.marker if config.grading == "strict" else None
+    perfect = {
+        "hashes": f"#### {text}",
+        "boxed": f"\\boxed{{{text}}}",
+        "tags": f"<answer>{text}</answer>",
+    }
+    if not is_right(perfect[config.marker], reference, config.checker, marker):
+        return (
+            f"can never be matched, as an answer is one line of up to {LONGEST_ANSWER} "
+            f"characters: {OWN_FUNCTION}"
+        )
+    if config.checker == "builtin" and number is None and MATHEMATICS.search(text):
+        return (
+            "are formulas, which match only as they are spelled: set reward.checker to math_verify"
+        )
+    return None

@@ -1,19 +1,15 @@
-"""Finds the answer in a text and compares it with a reference, as a number where it is one.
-
-A completion is untrusted and may be huge. Every pattern here either scans it once or looks at a
-bounded span after a marker, so the time is linear in its length.
-"""
+"""Version 1 of the grader, which regrades the rows that it stored. Never mend it."""
 
 import re
 from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Literal
 
-Marker = Literal["hashes", "boxed", "tags"]
-MARKERS: dict[Marker, str] = {"hashes": "####", "boxed": "\\boxed", "tags": "<answer>"}
-LONGEST_ANSWER = 256  # characters
+from drgrpo.answers import Marker
+from drgrpo.config.reward import Checker
+from drgrpo.rewards.symbolic import as_latex, math_verify
 
+LONGEST_ANSWER = 256
 _MARKER = re.compile(
     r"(?=[#\\<a])"  # passes over other characters without trying each marker
     r"(?:(?P<hashes>#{4,}+(?! Step \d))|(?P<boxed>\\boxed ?\{)|(?P<tags><answer>)"
@@ -32,53 +28,39 @@ _LEAD_IN = re.compile(r"[\s:*_]*(?:(?:[a-z] *|[-+*/x×÷\d.,() ]*)= *)?")  # "x 
 _GOES_ON = re.compile(r" *(?:\^|\\sqrt|\\pi|[+*×] *\d)")  # 2^10 is not 2
 
 
-def is_correct(completion: str, reference: str) -> bool:
-    """Lenient: the last marked answer or, with none, the last number."""
-    return _matches(completion, reference, None)
+def matches(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
+    reference = next((s for kind, s in _marked(reference) if kind != "phrase"), reference).strip()
+    marked = next((span for _, span in _marked(completion, marker)), None)
+    if checker == "math_verify":
+        if marked is None and marker:
+            return False
+        texts = as_latex(reference), completion if marked is None else as_latex(marked)
+        return math_verify().verify(*map(math_verify().parse, texts))
+    if (number := _as_number(reference)) is not None:
+        return _find_number(completion, marker) == number
+    last_line = "" if marker else completion.strip().rpartition("\n")[2]
+    return _folded(marked or last_line) == _folded(reference) != ""
 
 
-def is_strictly_correct(completion: str, reference: str, marker: Marker = "hashes") -> bool:
-    """Strict: right, and given in the format that the prompt asked for."""
-    return _matches(completion, reference, marker) and is_correct(completion, reference)
+def is_formatted(completion: str, reference: str, marker: Marker) -> bool:
+    if _as_number(reference) is None:
+        return any(_marked(completion, marker))
+    return _find_number(completion, marker) is not None
 
 
-def final_answer(solution: str) -> str:
-    """The answer at the end of a worked solution, or all of a text that marks none."""
-    marked = (span for kind, span in _marked(solution) if kind != "phrase")
-    return next(marked, solution).strip()
-
-
-def as_number(text: str) -> Fraction | None:
-    """The value of a text that is one number and nothing else, units such as $ and % aside."""
+def _as_number(text: str) -> Fraction | None:
     return _value(_NUMBER.fullmatch(_plain(text).strip().removeprefix("+").removesuffix(".")))
 
 
-def find_number(completion: str, marker: Marker | None = None) -> Fraction | None:
-    """The number that a completion gives as its answer. With a marker, only in that format."""
+def _find_number(completion: str, marker: Marker | None) -> Fraction | None:
     for kind, span in _marked(completion, marker):
         number = _opening_number(span)
-        # "#### Working" is a heading, but a box is an answer whatever it holds.
         if number is not None or kind in ("boxed", "tags"):
             return number
     return None if marker else _last_number(_plain(completion))
 
 
-def marked_text(completion: str, marker: Marker | None = None) -> str | None:
-    """The last marked answer of any kind, a number or not."""
-    return next((span for _, span in _marked(completion, marker)), None)
-
-
-def _matches(completion: str, reference: str, marker: Marker | None) -> bool:
-    reference = final_answer(reference)
-    number = as_number(reference)
-    if number is not None:
-        return find_number(completion, marker) == number
-    last_line = "" if marker else completion.strip().rpartition("\n")[2]
-    return _folded(marked_text(completion, marker) or last_line) == _folded(reference) != ""
-
-
 def _marked(text: str, marker: Marker | None = None) -> Iterator[tuple[str | None, str]]:
-    """Each marker's kind and the text that it marks, last first."""
     for match in reversed(list(_MARKER.finditer(text))):
         kind = match.lastgroup
         if marker not in (None, kind):
@@ -111,7 +93,6 @@ def _opening_number(span: str) -> Fraction | None:
 
 
 def _last_number(text: str) -> Fraction | None:
-    """A number holds no space, so it lies in the last word that has a digit."""
     last_digit = max(map(text.rfind, "0123456789"))
     if last_digit < 0:
         return None
@@ -125,7 +106,6 @@ def _value(match: re.Match[str] | None) -> Fraction | None:
 
 
 def _plain(text: str) -> str:
-    """Drops the LaTeX, Markdown and currency signs that can stand around or inside a number."""
     text = text.replace("−", "-").replace("–", "-").replace("\\,", ",")
     return _DECORATION.sub("", _FRAC.sub(r"\1/\2", text))
 

@@ -1,0 +1,51 @@
+"""Compares a completion's answer with a reference."""
+
+from fractions import Fraction
+from functools import lru_cache
+
+from drgrpo.answers.markers import Marker, final_answer, marked, marked_text
+from drgrpo.answers.notation import folded
+from drgrpo.answers.numbers import as_quantity, last_number, opening_number, same_number, same_unit
+
+
+def is_correct(completion: str, reference: str) -> bool:
+    """Lenient: the last marked answer or, with none, the last number."""
+    return matches(completion, reference, None)
+
+
+def is_strictly_correct(completion: str, reference: str, marker: Marker = "hashes") -> bool:
+    """Strict: right, and given in the format that the prompt asked for."""
+    return matches(completion, reference, marker) and is_correct(completion, reference)
+
+
+def find_number(completion: str, marker: Marker | None = None) -> Fraction | None:
+    """The number that a completion gives as its answer. With a marker, only in that format."""
+    return stated(completion, marker)[0]
+
+
+def stated(completion: str, marker: Marker | None) -> tuple[Fraction | None, str | None]:
+    """A completion's number, and the marked text that settled it, if any did."""
+    for kind, span in marked(completion, marker, numeric=True):
+        opens, number = opening_number(span)
+        # "#### Working" is a heading, but a box is an answer whatever it holds.
+        if opens or kind in ("boxed", "tags"):
+            return None if kind == "boxed" and span.endswith("!") else number, span
+    return None if marker else last_number(completion), None
+
+
+def matches(completion: str, reference: str, marker: Marker | None) -> bool:
+    text, number, unit = read_reference(reference)
+    if number is None:
+        last_line = "" if marker else completion.strip().rpartition("\n")[2]
+        return folded(marked_text(completion, marker) or last_line) == folded(text) != ""
+    given, span = stated(completion, marker)
+    if given is None or not same_number(given, number):
+        return False
+    return not unit or span is None or same_unit(span, unit)
+
+
+@lru_cache(maxsize=1024)  # a group's completions share their reference
+def read_reference(reference: str) -> tuple[str, Fraction | None, str]:
+    """A reference's final answer: as text, as a number if it is one, and that number's unit."""
+    text = final_answer(reference)
+    return text, *as_quantity(text)
