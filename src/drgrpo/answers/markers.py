@@ -14,7 +14,7 @@ _MARKER = re.compile(
     r"|(?P<phrase>\banswer(?: is\b|\*{0,2}:)))",
     re.IGNORECASE,
 )
-_END_OF_ANSWER = re.compile(r"\n|</[a-z_]+>|<\|")
+_END_OF_ANSWER = re.compile(r"\n|</(?:answer|think|reasoning)>|<\|")
 _NUMBERED_TITLE = re.compile(
     r"[*(]*(?:\d(?:\.\d)*[.):]|\d\d[.):](?!.*\.$)|\d(?:st|nd|rd|th))[* ]+[^\W\d]"
     r"|[*(]*\d(?: [-–]|\.\d)[* ]+[A-Z][a-z]+ "
