@@ -34,7 +34,7 @@ def fit(
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
     from drgrpo.config.load import load_config, merge
-    from drgrpo.data.problem import as_problems
+    from drgrpo.data.mappings import as_problems
     from drgrpo.records.files import read_rows
     from drgrpo.stages.replaced import starting_from_a_kept_model
     from drgrpo.stages.running import run_here
