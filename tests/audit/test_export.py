@@ -56,6 +56,41 @@ def test_an_export_cannot_excuse_a_file_by_an_edited_manifest(run, quick):
         audit(REFERENCE)
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("train/model/config.json", "differs from its recorded hash"),
+        ("prepare_data/test.jsonl", "differs from its recorded hash"),
+        ("train/metrics.jsonl.002.xz", "is not from the export"),
+        ("report.html", "differs from its recorded hash"),
+    ],
+)
+def test_a_file_put_into_an_export_fails_where_it_would_pass_for_a_result(run, quick, name, fault):
+    export(run)
+    (REFERENCE / name).parent.mkdir(exist_ok=True)
+    (REFERENCE / name).write_text("[]")
+    assert audit(REFERENCE)[0].startswith(f"{name} {fault}")
+
+
+def test_an_export_fails_with_a_stage_added_or_its_manifest_deleted(made_up, quick):
+    run = made_up.config.run_folder
+    made_up.timings("time_fused", {"drgrpo": 0.5})
+    export(run)
+    made_up.stage("microbench")
+    shutil.copytree(run / "microbench", REFERENCE / "microbench")
+    assert audit(REFERENCE) == ["microbench/record.json was added after the export was made"]
+    (REFERENCE / "export.json").unlink()
+    assert audit(REFERENCE) == [
+        "headline.csv belongs to an export, but export.json is missing: restore it"
+    ]
+
+
+def test_an_export_names_a_stage_that_it_leaves_out_for_want_of_a_record(run, quick):
+    shutil.rmtree(run / "report")
+    (run / "evaluate/record.json").unlink()
+    assert "Not exported: evaluate, which has no record" in export(run)
+
+
 def test_long_completions_are_compressed_into_parts_under_the_limit(
     run, made_up, quick, monkeypatch
 ):
@@ -104,6 +139,8 @@ def test_the_headline_gathers_included_exports_and_the_audit_covers_them(run, ma
     assert any(line.startswith("attention,") for line in lines), "only the earlier run has these"
     (ours,) = [line for line in lines if line.startswith("rollout,small,drgrpo,")]
     assert ",0.125," in ours
+    (REFERENCE / "earlier/notes.txt").write_text("mine")
+    assert "earlier: notes.txt is in no record, and was not checked" in examine(REFERENCE).notes
     (REFERENCE / "earlier/train/metrics.jsonl").write_text("")
     assert audit(REFERENCE)[0].startswith("earlier: train/metrics.jsonl differs")
     with pytest.raises(UserError, match="earlier fails its audit"):

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from drgrpo.audit.findings import audit, describe_export
 from drgrpo.audit.manifest import MANIFEST, Manifest, read_manifest, with_included
 from drgrpo.audit.redact import without_question
+from drgrpo.audit.unlisted import STAGES
 from drgrpo.errors import UserError
 from drgrpo.records.files import hash_folder, read_rows, sha256, write_atomically
 from drgrpo.records.record import RECORD, Record, read_run
@@ -47,6 +48,7 @@ def export(
             _write(draft / stage / RECORD, (run_folder / stage / RECORD).read_bytes())
             for name, recorded in record.outputs.items():
                 _take(run_folder, f"{stage}/{name}", recorded, draft, manifest)
+        manifest.files = hash_folder(draft)
         manifest.write(draft)
         if faults := audit(draft):
             raise UserError(f"{run_folder} fails its audit, so nothing was exported: {faults[0]}")
@@ -60,6 +62,11 @@ def export(
         if "report.html" not in manifest.files:
             warnings.append("No report.html was made for the export: it would be over 1 MB")
         _install(draft, manifest, destination)
+    warnings += [
+        f"Not exported: {stage}, which has no record"
+        for stage in STAGES
+        if stage not in records and any(run_folder.glob(f"{stage}/[!.]*"))
+    ]
     done = f"Exported {len(manifest.files)} files of {len(records)} stages to {destination}"
     return [done, *describe_export(manifest), *warnings]
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from drgrpo.audit import recompute
 from drgrpo.audit.manifest import Manifest, read_manifest, with_included
+from drgrpo.audit.unlisted import check_unlisted, missing_record, some
 from drgrpo.errors import UserError
-from drgrpo.records.files import files_under, sha256
+from drgrpo.records.files import sha256
 from drgrpo.records.record import (
     RECORD,
     Record,
@@ -25,6 +26,7 @@ class Findings:
 
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # the notes on what no record lists
 
 
 def audit(run_folder: Path) -> list[str]:
@@ -41,16 +43,20 @@ def examine(run_folder: Path) -> Findings:
     for stage, record in records.items():
         findings.faults += _check_outputs(run_folder, record, manifest)
         findings.faults += _check_inputs(run_folder, record, records)
-        findings.faults += recompute.check_stage(run_folder / stage, record)
-        findings.notes += _describe(run_folder, record, manifest)
+        findings.faults += recompute.check_stage(run_folder / stage, record, records)
+        findings.notes.append(_describe(record, manifest))
     findings.faults += recompute.check_headline(run_folder, f"report/{HEADLINE}", records)
     every = with_included(records, run_folder, manifest.included)
     findings.faults += recompute.check_headline(run_folder, HEADLINE, every)
+    faults, findings.unchecked = check_unlisted(run_folder, records, manifest)
+    findings.faults += faults
     for name in manifest.included:
-        findings.faults += [f"{name}: {fault}" for fault in audit(run_folder / name)]
+        included = examine(run_folder / name)
+        findings.faults += [f"{name}: {fault}" for fault in included.faults]
+        findings.unchecked += [f"{name}: {note}" for note in included.unchecked]
         findings.notes.append(f"{name}: an included export, checked in the same way")
     findings.faults = list(dict.fromkeys(findings.faults))
-    findings.notes += describe_export(manifest)
+    findings.notes += describe_export(manifest) + findings.unchecked
     return findings
 
 
@@ -58,15 +64,16 @@ def describe_export(manifest: Manifest) -> list[str]:
     notes = []
     for stage, names in groupby(sorted(manifest.left_out), lambda name: name.partition("/")[0]):
         listed = [name.partition("/")[2] for name in names]
-        more = f" and {len(listed) - 4} more" if len(listed) > 4 else ""
-        notes.append(f"Left out of the export, from {stage}: {', '.join(listed[:4])}{more}")
+        notes.append(f"Left out of the export, from {stage}: {some(listed, 4)}")
     if manifest.rewritten:
         notes.append(f"Rewritten, with no question text: {', '.join(manifest.rewritten)}")
     return notes
 
 
 def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
-    records = {}
+    records: dict[str, Record] = {}
+    if not any(run_folder.glob(f"[!.]*/{RECORD}")) and missing_record(run_folder / "train"):
+        return records  # a fault that says more than "no finished stage"
     for folder in stage_folders(run_folder):
         try:
             stored, record = read_versioned(folder / RECORD), read_record(folder)
@@ -84,12 +91,15 @@ def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
 
 def _check_outputs(run_folder: Path, record: Record, manifest: Manifest) -> list[str]:
     faults = []
+    if manifest.files and f"{record.stage}/{RECORD}" not in manifest.files:
+        faults.append(f"{record.stage}/{RECORD} was added after the export was made")
     for name, expected in record.outputs.items():
         path = f"{record.stage}/{name}"
         original = manifest.rewritten.get(path) or manifest.left_out.get(path)
-        if original is None:
+        put_back = path not in manifest.files and (run_folder / path).exists()
+        if original is None or put_back:
             faults += _compare(run_folder, path, expected)
-        elif original != expected:
+        if original not in (None, expected):
             faults.append(f"{path} was exported from another file than the one recorded")
     return faults
 
@@ -115,10 +125,10 @@ def _compare(run_folder: Path, name: str, expected: str) -> list[str]:
     )
 
 
-def _describe(run_folder: Path, record: Record, manifest: Manifest) -> list[str]:
-    stage, folder = record.stage, run_folder / record.stage
+def _describe(record: Record, manifest: Manifest) -> str:
+    stage = record.stage
     if record.skipped:
-        return [f"{stage}: skipped. {record.skipped}"]
+        return f"{stage}: skipped. {record.skipped}"
     hashed = [name for name in record.outputs if f"{stage}/{name}" not in manifest.left_out]
     raw = sum(stage == "evaluate" or bool(figure.samples) for figure in record.figures)
     note = f"{stage}: record, outputs ({len(hashed)}) and inputs ({len(record.inputs)}) checked"
@@ -126,9 +136,4 @@ def _describe(run_folder: Path, record: Record, manifest: Manifest) -> list[str]
         note += f"; {raw} of {len(record.figures)} figures recomputed"
     if record.outside_inputs:
         note += f"; inputs from outside the run ({len(record.outside_inputs)}) not checked"
-    notes = [f"{note} ({record.code.label})"]
-    for path in files_under(folder):
-        name = path.relative_to(folder).as_posix()
-        if name not in (RECORD, *record.outputs) and f"{stage}/{name}" not in manifest.files:
-            notes.append(f"{stage}/{name} is in no record, and was not checked")
-    return notes
+    return f"{note} ({record.code.label})"

@@ -4,12 +4,12 @@ import json
 import lzma
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from drgrpo.evaluate.rows import regrade
+from drgrpo.evaluate.rows import Row, regrade
 from drgrpo.evaluate.scores import summarise
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
@@ -17,14 +17,17 @@ from drgrpo.records.record import Record
 from drgrpo.report.headline import headline_csv
 
 
-def check_stage(folder: Path, record: Record) -> list[str]:
+def check_stage(folder: Path, record: Record, records: Mapping[str, Record]) -> list[str]:
     faults = [*_medians(record)]
     try:
         faults += _rungs(folder, record)
         if record.stage == "train":
             faults += _steps(folder, record)
         if record.stage == "evaluate":
-            faults += _grades(folder, record)
+            rows = {model: read_rows(folder / f"{model}.jsonl") for model in ("before", "after")}
+            faults += _grades(rows, record)
+            if "prepare_data" in record.upstream and "prepare_data" in records:
+                faults += _problems(rows["after"], folder.parent, records["prepare_data"])
     except (ValueError, LookupError, TypeError, AttributeError, OSError, lzma.LZMAError) as error:
         faults.append(f"its raw records cannot be read ({type(error).__name__}: {error})")
     return [f"{record.stage}: {fault}" for fault in faults]
@@ -68,8 +71,19 @@ def _steps(folder: Path, record: Record) -> Iterator[str]:
         yield f"metrics.jsonl does not hold steps 1 to {record.details['steps']} once each"
 
 
-def _grades(folder: Path, record: Record) -> Iterator[str]:
-    rows = {model: read_rows(folder / f"{model}.jsonl") for model in ("before", "after")}
+def _problems(rows: Sequence[Row], run_folder: Path, data: Record) -> Iterator[str]:
+    """An export has no splits, only their sizes."""
+    size = data.details.get("counts", {}).get("test")
+    if size is None:
+        return
+    answers = [row["answer"] for row in read_rows(run_folder / "prepare_data" / "test.jsonl")]
+    if [row["index"] for row in rows] != list(range(size)):
+        yield f"its rows are not the {size} test problems, once each"
+    elif answers and answers != [row["answer"] for row in rows]:
+        yield "its rows have other reference answers than the test split"
+
+
+def _grades(rows: Mapping[str, Sequence[Row]], record: Record) -> Iterator[str]:
     for model, graded in rows.items():
         wrong = [row["index"] for row in graded if regrade(row) != (row["strict"], row["lenient"])]
         if wrong:
