@@ -5,7 +5,7 @@ from drgrpo.bench.plain_step import plain_step
 from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, step_timer
 from drgrpo.bench.timing import Task, Timing
 from drgrpo.config.bench import BenchConfig
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 
 from drgrpo import objective
 from drgrpo.bench.timing import Task, left_padded
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.rollout import Rollout
 from drgrpo.train.update import Updater
 

@@ -39,6 +39,23 @@ def test_a_rate_that_yaml_reads_as_text_is_a_number(tmp_path):
     assert load_config(read_settings(tmp_path / "a.yaml")).update.learning_rate == 3e-6
 
 
+@pytest.mark.parametrize("name", ["1.10", "007", "1e3", "2026-12-26", "no", "1_000"])
+def test_a_name_in_a_file_stays_as_it_was_typed(tmp_path, name):
+    (tmp_path / "a.yaml").write_text(f"run: {name}\ndataset:\n  revision: {name}\n  subset: null")
+    config = load_config(read_settings(tmp_path / "a.yaml"))
+    assert (config.run, config.dataset.revision, config.dataset.subset) == (name, name, None)
+
+
+def test_the_gpu_preset_suits_the_model_whatever_its_folder_is_called(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 49152}')
+    qwen = load_config({"preset": "gpu"})
+    assert qwen.rollout.max_new_tokens == 512
+    for model in ("HuggingFaceTB/SmolLM2-360M-Instruct", str(tmp_path)):
+        config = load_config({"preset": "gpu", "model": model, "update.learning_rate": 1})
+        assert (config.prompt.template, config.rollout.max_new_tokens) == ("{question}", 320)
+        assert (config.update.learning_rate, config.steps) == (1, qwen.steps)
+
+
 def test_pairs_override_files_and_later_files_earlier_ones(tmp_path):
     (tmp_path / "a.yaml").write_text("steps: 1\nseed: 1\nupdate: {kl: 0.1, epochs: 2}\n")
     (tmp_path / "b.yaml").write_text("steps: 2\nseed: 2\n")
@@ -74,6 +91,10 @@ def test_settings_reach_a_stage_as_snakemake_had_them(text):
         ({"train": {"steps": 1}}, "unknown setting train.steps (did you mean steps?)"),
         ({"updat": {"kl": 1}}, "(did you mean update?)"),
         ({"steps": 0}, "steps=0: input should be greater than 0"),
+        ({"rollout.group_size": 10**9}, "rollout.group_size=1000000000: input should be less"),
+        ({"rollout": {"prompts": 4096, "group_size": 4096}}, "may be at most 65,536"),
+        ({"evaluation.max_new_tokens": 10**9}, "less than or equal to 131072"),
+        ({"sweep.seeds": list(range(1001))}, "at most 1,000 runs"),
         ({"update.kl": "nan"}, "update.kl='nan'"),
         ({"update": 3}, "update=3: this is a group of settings"),
         ({"preset": "tpu"}, "preset=tpu: choose one of article, cpu, gpu"),
@@ -91,7 +112,15 @@ def test_a_wrong_setting_is_named_in_one_line(overrides, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot read"), ("steps: [1", "not valid YAML"), ("- steps", "must hold settings")],
+    [
+        ("steps: 1\nseed: 1\nsteps: 2", "gives steps on lines 1 and 3"),
+        ("update: {kl: 1}\nupdate: {clip: 1}", "gives update on lines 1 and 2"),
+        ("update.kl: 1\nupdate:\n  kl: 2", "gives update.kl on lines 1 and 3"),
+        ("a: &a [*a]", "not valid YAML"),
+        (None, "cannot read"),
+        ("steps: [1", "not valid YAML"),
+        ("- steps", "must hold settings"),
+    ],
 )
 def test_a_bad_config_file_is_named(tmp_path, content, message):
     if content:

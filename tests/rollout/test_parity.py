@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_model, load_tokenizer
 from drgrpo.rollout import Engine

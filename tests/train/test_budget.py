@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 
 from drgrpo.bench.workloads import qwen_shaped_config
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import default_budget
 from drgrpo.train.budget import (

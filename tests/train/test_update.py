@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.rollout import Engine

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from drgrpo.bench.workloads import qwen_shaped_model
 from drgrpo.config.bench import BenchConfig
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.model.loading import default_device, load_model
 from drgrpo.records.outcome import Figure
 

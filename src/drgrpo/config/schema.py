@@ -3,26 +3,36 @@
 A default never changes: a record or checkpoint that lacks a setting was made with it.
 """
 
+import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.data import DatasetConfig, PromptConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.config.section import Section
 from drgrpo.config.tracking import WandbConfig
-from drgrpo.config.training import EvaluationConfig, RolloutConfig, TrainConfig, UpdateConfig
+from drgrpo.config.training import EvaluationConfig, RolloutConfig, TrainConfig
+from drgrpo.config.update import UpdateConfig
 
 RESULTS = Path("results")
 REFERENCE_RUN = "reference"
+MOST_MEMBERS = 1000
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class SweepConfig(Section):
-    seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0, 1)
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
     settings: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if math.prod(map(len, (self.seeds, *self.settings.values()))) > MOST_MEMBERS:
+            raise ValueError(f"its seeds and settings may make at most {MOST_MEMBERS:,} runs")
+        return self
 
 
 class Config(Section):
@@ -31,8 +41,8 @@ class Config(Section):
     model: str = "Qwen/Qwen2.5-0.5B-Instruct"
     model_revision: str | None = None
     data: str = "openai/gsm8k"
-    steps: PositiveInt = 300
-    seed: NonNegativeInt = 0
+    steps: Annotated[int, Field(gt=0, le=10**7)] = 300
+    seed: Seed = 0
     kernels: Literal["cute", "torch"] = "cute"
     gpu: str | None = None
     container: str = "containers/drgrpo.sif"

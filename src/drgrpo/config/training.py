@@ -1,37 +1,38 @@
 """Settings of the training loop, and of the evaluation after it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from drgrpo.config.section import Section
 
+MOST_ROWS = 65_536  # completions in a step
+MOST_TOKENS = 2**27  # their tokens at the cap: each takes some 40 bytes in a step's tables
+Tokens = Annotated[int, Field(gt=0, le=131_072)]
 Share = Annotated[float, Field(gt=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class RolloutConfig(Section):
-    prompts: PositiveInt = 32
-    group_size: Annotated[int, Field(ge=2)] = 16
-    max_new_tokens: PositiveInt = 384
+    prompts: Annotated[int, Field(gt=0, le=MOST_ROWS)] = 32
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 16
+    max_new_tokens: Tokens = 384
     temperature: PositiveFloat = 1.0
-    top_k: PositiveInt | None = None
-    top_p: Share = 1.0
+    top_k: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    top_p: MOST_ROWS = 65_536  # completions in a step
+MOST_TOKENS = 2**27  # their tokens at the cap: each takes some 40 bytes in a step's tables
+Tokens = Annotated[int, Field(gt=0, le=131_072)]
+Share = 1.0
     revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
-
-class UpdateConfig(Section):
-    loss: Literal["dr_grpo", "grpo"] = "dr_grpo"
-    learning_rate: PositiveFloat = 2e-6
-    schedule: Literal["constant", "linear"] = "constant"
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    epochs: PositiveInt = 1
-    minibatches: PositiveInt = 1
-    clip: PositiveFloat = 0.2
-    kl: NonNegativeFloat = 0.0
-    gradient_clip: PositiveFloat = 1.0
-    importance_cap: PositiveFloat | None = None
-    micro_batch_tokens: PositiveInt | None = None
+    @model_validator(mode="after")
+    def _fits_a_step(self) -> Self:
+        rows = self.prompts * self.group_size
+        if rows > MOST_ROWS or rows * self.max_new_tokens > MOST_TOKENS:
+            raise ValueError(
+                f"prompts × group_size may be at most {MOST_ROWS:,}, and that × max_new_tokens "
+                f"at most {MOST_TOKENS:,}"
+            )
+        return self
 
 
 class TrainConfig(Section):
@@ -43,6 +44,6 @@ class TrainConfig(Section):
 
 
 class EvaluationConfig(Section):
-    max_new_tokens: PositiveInt = 512
-    pass_at: tuple[PositiveInt, ...] = ()
+    max_new_tokens: Tokens = 512
+    pass_at: tuple[Annotated[int, Field(gt=0, le=4096)], ...] = ()
     pass_at_temperature: PositiveFloat = 1.0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE, memory_bytes
 from drgrpo.train.head import CHUNK_TOKENS

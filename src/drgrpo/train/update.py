@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from drgrpo import objective
-from drgrpo.config.training import UpdateConfig
+from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.decoder import Decoder
 from drgrpo.rollout import Rollout
