@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from drgrpo.config.section import Section
 
@@ -18,10 +18,7 @@ class RolloutConfig(Section):
     max_new_tokens: Tokens = 384
     temperature: PositiveFloat = 1.0
     top_k: Annotated[int, Field(gt=0, le=2**20)] | None = None
-    top_p: MOST_ROWS = 65_536  # completions in a step
-MOST_TOKENS = 2**27  # their tokens at the cap: each takes some 40 bytes in a step's tables
-Tokens = Annotated[int, Field(gt=0, le=131_072)]
-Share = 1.0
+    top_p: Share = 1.0
     revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")
