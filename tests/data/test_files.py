@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -78,6 +79,10 @@ SAVED = {
             for p in PROBLEMS
         ]
     ),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "packed.CSV.GZ": gzip.compress(table(";").encode("utf-16")),
+    "comma-in-name.csv": table(";", ("question", "answer", "price, EUR")),
+    "semicolon-in-name.csv": table(",", ("question", "answer", "a;b")),
     "typed.parquet": pd.DataFrame(ROWS).to_parquet(),
 }
 
@@ -118,11 +123,96 @@ def test_the_decimal_mark_settles_an_ambiguous_number(read, mark, answer):
     assert read("a.csv", "question;answer\nq;1.080", decimal_mark=mark)[0].answer == answer
 
 
-def test_another_code_page_is_never_guessed(read):
-    content = "question,answer\nСколько?,4".encode("cp1251")  # noqa: RUF001
-    with pytest.raises(UserError, match=r"line 2: .*dataset\.encoding"):
-        read("a.csv", content)
-    assert read("a.csv", content, encoding="cp1251") == [Problem("Сколько?", "4")]
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1250", "Ile jabłek ma Łukasz, jeśli kupił pięć?"),
+        ("cp1250", "Kolik jablek má Jiří, když koupí čtyři?"),
+        ("cp1251", "Сколько?"),
+        ("cp1254", "Ayşe'nin kaç elması var?"),  # noqa: RUF001
+        ("gb18030", "小明有几个苹果"),
+    ],
+)
+def test_another_code_page_is_named_but_never_guessed(read, suffix, encoding, question):
+    text = {"csv": 'question,answer\n"%s",4', "jsonl": '\n{"question": "%s", "answer": 4}'}[suffix]
+    name, content = f"a.{suffix}", (text % question).encode(encoding)
+    with pytest.raises(UserError, match=rf"line 2: .*dataset\.encoding .*{encoding}"):
+        read(name, content)
+    assert read(name, content, encoding=encoding) == [Problem(question, "4")]
+    marked = (text % question).encode("utf-8-sig")
+    assert read(name, marked, encoding=encoding) == [Problem(question, "4")]
+
+
+@pytest.mark.parametrize("question", ["¿Cuántos años?", "It costs £3", "3 × 4 ÷ 2", "Größe für"])
+def test_western_text_is_read_with_a_warning(read, question, caplog):
+    assert read("a.csv", f"question,answer\n{question},4".encode("cp1252"))[0].question == question
+    assert "read as Windows-1252" in caplog.text
+
+
+def test_an_unknown_encoding_is_refused_as_a_setting():
+    with pytest.raises(ValueError, match="no such encoding"):
+        DatasetConfig(encoding="polish")
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_a_table_with_no_header_names_the_setting_that_reads_it(read, delimiter):
+    text = table(delimiter).partition("\n")[2]
+    with pytest.raises(UserError, match=r"dataset\.header=false"):
+        read("a.tsv", text)
+    assert read("a.tsv", "\n" + text, header=False) == PROBLEMS
+
+
+@pytest.mark.parametrize(
+    "answer", ["(3,4)", "(-1.5,2)", "(1,2,3)", "[0,1)", "(x)", "20%", "-12.5 %", "1/2", "2:30"]
+)
+def test_an_answer_is_the_same_in_csv_and_json_lines(read, answer):
+    line = json.dumps({"question": "q", "answer": answer})
+    assert read("a.jsonl", line) == read("a.csv", f'question,answer\nq,"{answer}"')
+    assert read("a.jsonl", line)[0].answer == answer
+
+
+def test_a_percentage_with_a_decimal_comma_keeps_its_sign(read):
+    assert read("a.csv", "question;answer\nq;12,5%")[0].answer == "12.5%"
+
+
+def test_a_nested_column_can_be_named(read):
+    line = json.dumps({"task": {"text": "q", "gold": 4}})
+    settings = {"question_column": "task.text", "answer_column": "task.gold"}
+    assert read("a.jsonl", line, **settings) == [Problem("q", "4")]
+
+
+@pytest.mark.parametrize(
+    "latex",
+    [
+        r"3 \times 4",
+        r"\frac{1}{2}",
+        r"\boxed{4}",
+        r"\text{cm}",
+        r"2\theta",
+        r"\\left(1\right)",
+        r"a \neq b",
+        r"$a \ne b$",
+        r"$\tan x$",
+        r"x \to 0",
+        r"\sqrt{2}",
+        r"\underline{2}",
+    ],
+)
+def test_latex_with_single_backslashes_is_refused_in_json(read, latex):
+    row = f'{{"question": "{latex}", "answer": 1}}'
+    for name, text in [("a.jsonl", GOOD + row), ("a.json", f"[{GOOD},{row}]")]:
+        with pytest.raises(UserError, match=r"line 2: .*backslash twice"):
+            read(name, text)
+    assert read("a.json", json.dumps({"question": latex, "answer": 1})) == [Problem(latex, "1")]
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["d) $5\ne) $6", "Given\nu = 3", "if a:\n\text = b", "cat\tan\tox", "a\nequal", "a\\\nb"],
+)
+def test_real_tabs_and_line_ends_are_no_latex(read, question):
+    assert read("a.json", json.dumps({"question": question, "answer": 1}))[0].question == question
 
 
 GOOD = '{"question": "q", "answer": 1}\n'
@@ -134,9 +224,15 @@ REFUSED = [
     ("a.csv", "question,answer\nq", "line 2: the answer is empty"),
     ("a.csv", "question,answer\nq,#DIV/0!", "line 2: .*spreadsheet error"),
     ("a.csv", "question,answer\nq,(7)", "line 2: .*negative"),
-    ("a.csv", "question,prompt,answer\nq,p,1", r"line 2: .*dataset\.question_column"),
+    ("a.csv", 'question,answer\nq,"($1,080.50)"', "line 2: .*be negative"),
+    ("a.csv", "question;answer\nq;(3,5)", "line 2: .*space after its comma"),
+    ("a.csv", "question,answer\nq,1\nTotal,1\n", "line 3: .*totals"),
+    ("a.jsonl.gz", SAVED["packed.jsonl.gz"][:-20], "cannot read .*ended before"),
+    ("a.csv", "question,answer\nAna\u2019s,1\n".encode() + b"caf\xe9 au lait,2", "line 3: .*UTF-8"),
+    ("a.jsonl.gz", GOOD, "Not a gzipped file"),
+    ("a.csv", "question,prompt,answer\nq,p,1", r"line 1: .*dataset\.question_column"),
     ("a.csv", "question,answer,answer\nq,1,2", r"line 1: .*dataset\.answer_column"),
-    ("a.csv", "task;gold\nq;1", r"line 2: .*\['task', 'gold'\].*_column"),
+    ("a.csv", "task;gold\nq;1", r"line 1: .*\['task', 'gold'\].*_column"),
     ("a.csv", "question,answer\n", "holds no problems"),
     ("a.csv", "", "holds no problems"),
     ("a.csv", b"PK\x03\x04", "workbook"),
@@ -170,6 +266,9 @@ def test_size_limits(read, tmp_path, monkeypatch):
         file.truncate(limits.MAX_BYTES + 1)  # sparse
     with pytest.raises(UserError, match="limit of 512 MiB"):
         read_problems(tmp_path / "huge.jsonl")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="more than the limit"):
+        patch.setattr(limits, "MAX_BYTES", 1000)
+        read("small.jsonl.gz", gzip.compress(GOOD.encode() * 100))
     monkeypatch.setattr(limits, "MAX_PROBLEMS", 2)
     for name in ("lines.json", "tabs.tsv", "typed.parquet"):
         with pytest.raises(UserError, match="limit of 2 problems"):

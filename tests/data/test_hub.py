@@ -16,7 +16,7 @@ COMMIT = "c0ffee" + "0" * 34
 CARD = """---
 configs:
 - config_name: main
-  data_files: [{split: train, path: main/train-*}, {split: test, path: main/test-*}]
+  data_files: [{split: train, path: main/train-*}, {split: test_sft, path: main/test-*}]
 - config_name: other
   data_files: [{split: train, path: other/train-*}]
 ---
@@ -98,6 +98,7 @@ def hub():
 def ask(hub, home, *requests, **variables):
     environment = {
         "PATH": os.environ["PATH"],
+        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         "HF_HOME": str(home),
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",

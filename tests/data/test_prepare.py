@@ -166,3 +166,30 @@ def test_a_saved_split_keeps_the_type_of_its_answers(prepare, tmp_path):
 def test_a_size_past_its_limit_is_refused(key):
     with pytest.raises(UserError, match=f"{key}=1000000000: .*less than or equal to 10"):
         load_config({key: 10**9, "gpu": None})
+
+
+def test_a_mistyped_answer_column_is_refused_even_with_reward_functions(prepare, tmp_path):
+    path, reward = write(tmp_path / "all.jsonl", numbered(0, 9)), {"functions": ["mine.py:judge"]}
+    with pytest.raises(UserError, match=r"no answers in 'gold'"):
+        prepare(path, reward=reward, dataset={"answer_column": "gold"})
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "named"),
+    [
+        ("Body", lambda n: f"Ana has {n} pens and her brother gives her two more.", True),
+        ("context", lambda n: f"小明有{n}个苹果他的哥哥又给了他两个苹果和三个梨", True),
+        ("choices", lambda n: [f"exactly {n} pens", "more than that", "fewer"], True),
+        ("rationale", lambda n: f"She adds two pens to her {n} and counts them all.", False),
+        ("source", lambda n: f"https://example.org/problems/elementary/{n}", False),
+        ("licence", lambda n: "Free to use for research and for teaching", False),
+    ],
+)
+def test_text_that_no_prompt_holds_is_named(prepare, tmp_path, caplog, column, cell, named):
+    rows = [{column: cell(n), "Question": f"How many on day {n}?", "Answer": n} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    prepare("a.json", prompt={"template": "{question}"})
+    assert (f'prompt.template: "{{extra.{column}}}\\n{{question}}"' in caplog.text) == named
+    caplog.clear()
+    prepare("a.json", prompt={"template": f"{{extra.{column}}}\n{{question}}"})
+    assert "never sees" not in caplog.text

@@ -1,3 +1,5 @@
+import gzip
+
 import datasets
 import pytest
 
@@ -71,3 +73,65 @@ def test_reads_what_datasets_saved(tmp_path):
 def test_a_mistyped_path_is_not_looked_up_on_the_hub(data):
     with pytest.raises(UserError, match="no file or folder"):
         read_source(data, DatasetConfig())
+
+
+def test_a_packed_split_is_read_once_and_an_unreadable_one_is_named(read_folder, tmp_path, caplog):
+    for name in ("test.csv.gz", "train.csv.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(b"question,answer\npacked,1"))
+    assert read_folder("train.csv", "dev.xlsx") == {"train": ["train.csv"], "test": ["packed"]}
+    assert "dev.xlsx: save it as" in caplog.text
+
+
+@pytest.fixture(params=["saved", "files"])
+def read_tables(request, tmp_path):
+    """Each table is given by its answers, and its questions hold its name."""
+
+    def run(feature=None, **answers):
+        tables = datasets.DatasetDict()
+        for name, values in answers.items():
+            table = datasets.Dataset.from_dict({"question": [name] * len(values), "answer": values})
+            tables[name] = table.cast_column("answer", feature) if feature else table
+            if request.param == "files":
+                tables[name].to_parquet(tmp_path / f"{name}.parquet")
+        if request.param == "saved":
+            tables.save_to_disk(tmp_path)
+        splits = read_source(str(tmp_path), DatasetConfig()).splits
+        return {split: [p.question + p.answer for p in splits[split]] for split in splits}
+
+    return run
+
+
+def test_a_splits_name_may_hold_more_words(read_tables, caplog):
+    assert read_tables(train_sft=[1], test_sft=[2], unlabelled=[3]) == {
+        "train": ["train_sft1"],
+        "test": ["test_sft2"],
+    }
+    assert "unlabelled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("feature", "train", "hidden"),
+    [
+        (None, "A", ""),
+        (None, "A", None),
+        (None, "A", "hidden"),
+        (None, 1, -1),
+        (datasets.ClassLabel(names=["A", "B"]), 0, -1),
+    ],
+)
+def test_a_split_with_hidden_answers_is_left_out(read_tables, caplog, feature, train, hidden):
+    splits = read_tables(feature, train=[train], validation=[train] * 10, test=[hidden] * 10)
+    assert splits.keys() == {"train", "validation"}
+    assert "test is left out: its answers are hidden" in caplog.text
+
+
+def test_a_missing_answer_is_left_out_of_a_data_set_but_refused_in_a_file(tmp_path, caplog):
+    table = datasets.Dataset.from_dict({"question": ["a", "b"], "answer": [1, None]})
+    datasets.DatasetDict(train=table, train_extra=table).save_to_disk("saved")
+    assert len(read_source("saved", DatasetConfig()).splits["train"]) == 1
+    assert "leaving out 1 problems" in caplog.text
+    assert "ignoring the splits train_extra" in caplog.text
+    table.select([0]).to_json("files/train.jsonl")
+    table.to_json("files/test.jsonl")
+    with pytest.raises(UserError, match=r"test\.jsonl, line 2: the answer is empty"):
+        read_source("files", DatasetConfig())

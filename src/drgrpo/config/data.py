@@ -20,6 +20,7 @@ class DatasetConfig(Section):
     subset: str | None = None
     question_column: str | None = None
     answer_column: str | None = None
+    header: bool = True
     encoding: str | None = None
     decimal_mark: Literal[".", ","] | None = None
     validation_size: Size = 256
@@ -27,6 +28,15 @@ class DatasetConfig(Section):
     seed: NonNegativeInt = 0
     generated_train_size: Size = 2048
     generated_largest_number: Annotated[int, Field(ge=3, le=10**6)] = 12
+
+    @field_validator("encoding")
+    @classmethod
+    def _names_a_codec(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("there is no such encoding; name one such as cp1250") from None
+        return encoding
 
 
 class PromptConfig(Section):

@@ -11,6 +11,11 @@ from drgrpo.config.reward import RewardConfig
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
+def data_suffix(file: Path) -> str:
+    """The suffix that tells the format, packed or not."""
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
 def data_files(data: str) -> list[Path]:
     """The files behind the `data` setting: none for a hub name or the generator."""
     path = Path(data).expanduser()
@@ -21,8 +26,9 @@ def data_files(data: str) -> list[Path]:
     return sorted(
         file
         for file in path.rglob("*")
-        if file.suffix.lower() in DATA_SUFFIXES
+        if data_suffix(file) in DATA_SUFFIXES
         and file.is_file()
+        and not (file.suffix == ".gz" and file.with_suffix("").exists())  # an unpacked copy
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
 

@@ -11,7 +11,7 @@ from drgrpo.answers import final_answer
 from drgrpo.config.data import DatasetConfig
 from drgrpo.data.arrow import Decoders
 from drgrpo.data.limits import check_size
-from drgrpo.data.messages import checked_chat, is_chat, last_user_turn
+from drgrpo.data.messages import is_chat, question_and_chat
 from drgrpo.data.problem import Problem, from_saved, is_saved
 from drgrpo.errors import UserError
 
@@ -24,6 +24,7 @@ USUAL_NAMES = {
     "question": ("question problem prompt", "query input instruction", "messages"),
     "answer": ("answer", "final_answer ground_truth target", "solution", "output", VERL_ANSWER),
 }
+OTHERWISE = {"question": "dataset.header=false if there is no header", "answer": "reward.functions"}
 NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?:[eE][-+]\d\d?)?")
 ASCII_DIGITS = str.maketrans("−\uff0d\uff0e", "--.") | {0xFF10 + n: ord("0") + n for n in range(10)}
 
@@ -45,9 +46,18 @@ def candidates(names: Iterable[str], role: str, config: DatasetConfig) -> list[s
     if chosen in names:
         return [name for name in names if name == chosen]
     for group in [[chosen]] if chosen else map(str.split, USUAL_NAMES[role]):
-        if found := [name for name in names if folded(name) in map(folded, group)]:
+        wanted = set(map(folded, group))
+        if found := [name for name in names if folded(name) in wanted]:
             return found
     return []
+
+
+def find_column(names: list[str], role: str, config: DatasetConfig, where: str, need: bool) -> str:
+    if len(found := candidates(names, role, config)) == 1 or not (found or need):
+        return "".join(found)
+    cause = f"the {role} could be any of {found}" if found else f"no {role} column in {names}"
+    remedy = f"set dataset.{role}_column" + ("" if found else f", or {OTHERWISE[role]}")
+    raise UserError(f"{where}: {cause:.300}; {remedy}")
 
 
 def to_problems(
@@ -64,15 +74,14 @@ def to_problems(
             continue
         if list(cells := flattened(row)) != layout:
             layout = list(cells)
-            asked = _column(cells, "question", config, where, True)
-            answered = _column(cells, "answer", config, where, need_answers)
+            # A chat outranks the question that it was made from.
+            chats = [key for key in candidates(layout, "question", config) if is_chat(cells[key])]
+            asked = find_column(chats or layout, "question", config, where, True)
+            answered = find_column(layout, "answer", config, where, need_answers)
             # Later rows may spell these names otherwise, but may not switch to other columns.
             found = {"question_column": asked, "answer_column": answered or config.answer_column}
             config = config.model_copy(update=found)
-        question, messages = cells[asked], None
-        if is_chat(question):
-            messages = checked_chat(question, where)
-            question = messages[last_user_turn(messages)]["content"]
+        question, messages = question_and_chat(cells[asked], where)
         question = _text(question, "question", where)
         answer, original = typed_answer(cells, answered, decode)
         if need_answers or (isinstance(answer, Scalar) and answer != ""):
@@ -87,23 +96,13 @@ def to_problems(
 
 def typed_answer(cells: Mapping[str, Any], column: str, decode: Decoders) -> tuple[Any, Any]:
     """What the cell means ("" if it is blank), and its own value where that is not text."""
-    value = cells.get(column)
+    value = cells.get(column) if column else None
     meant = decode[column](value) if column in decode else value
     if _is_blank(meant):
         return "", None
     if isinstance(meant, str):
         return meant, None if isinstance(value, str) else value
     return meant, float(meant) if isinstance(meant, Decimal) else meant  # JSON has no Decimal
-
-
-def _column(cells: dict[str, Any], role: str, config: DatasetConfig, where: str, need: bool) -> str:
-    found = candidates(cells, role, config)
-    found = [name for name in found if is_chat(cells[name])] or found  # it was made from the other
-    if len(found) == 1 or not (found or need):
-        return "".join(found)
-    cause = f"the {role} could be any of {found}" if found else f"no {role} column in {[*cells]}"
-    otherwise = ", or reward.functions to do without" if role == "answer" and not found else ""
-    raise UserError(f"{where}: {cause:.300}; set dataset.{role}_column{otherwise}")
 
 
 def _plain_number(answer: str) -> str:

@@ -1,4 +1,4 @@
-"""Rows of a CSV or TSV file. The header gives away the delimiter and where the table starts."""
+"""Rows of a CSV or TSV file. The table starts at the line that names its columns."""
 
 import csv
 import itertools
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.config.data import DatasetConfig
-from drgrpo.data.columns import USUAL_NAMES, Row, candidates
+from drgrpo.data.columns import USUAL_NAMES, Row, candidates, find_column
 from drgrpo.errors import UserError
 
-DELIMITERS = ",;\t|"
+DELIMITERS = ";,\t|"
 HEADER_WITHIN = 50  # lines
 
 # How a spreadsheet writes a number under each decimal mark.
@@ -22,29 +22,40 @@ NUMBERS = {
     )
     for mark, grouping in (".,", ",.")
 }
-ACCOUNTING = re.compile(r"\(\$?\d+(?:[.,]\d+)?\)|\d[\d.,]*-")  # (7) or 7-
+ACCOUNTING = re.compile(r"\((.+)\)|(\d[\d.,]*)-")  # (7) or 7-
+TOTALS = re.compile(r"(?i)(?:grand )?(?:totals?|sum):?\n[-\d.]+")  # as a question and its answer
 SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL)!|NAME\?|#{2,})")
 
 
 def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
     lines = [f"{line}\n" for line in text.split("\n")]
-    start, delimiter, header = _find_header(lines, path, config)
-    if len(set(filter(None, header))) < len([*filter(None, header)]):
-        for role in USUAL_NAMES:
-            if len(found := candidates(header, role, config)) > 1:
-                raise UserError(f"{path}, line {start + 1}: {found}; set dataset.{role}_column")
+
+    def likeness(line: str) -> tuple[int, bool]:
+        names = re.split(f"[{DELIMITERS}]", line)
+        return sum(bool(candidates(names, role, config)) for role in USUAL_NAMES), len(names) > 1
+
+    start = lines.index(max(lines[:HEADER_WITHIN], key=likeness)) if config.header else 0
+    first = next(filter(str.strip, lines[start:]), "")[:4096]  # the sniffer's time is quadratic
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(DELIMITERS, key=first.count, reverse=True)
+    among = "\t" if "\t" in first and not likeness(first)[0] else DELIMITERS  # prose has commas
     try:
-        table = list(_records(lines, start + 1, path, delimiter=delimiter))
+        delimiter = sniffer.sniff(first, among).delimiter
+    except csv.Error:  # one column
+        delimiter = "\t" if ".tsv" in path.suffixes else ","
+    try:
+        table = list(_records(lines, start, path, delimiter=delimiter))
     except UserError:
         if delimiter != "\t":
             raise
         # Plain TSV has no quoting, so a cell may open with a quotation mark.
-        table = list(_records(lines, start + 1, path, delimiter="\t", quoting=csv.QUOTE_NONE))
+        table = list(_records(lines, start, path, delimiter="\t", quoting=csv.QUOTE_NONE))
+    where, header = table.pop(0) if config.header else ("", list(USUAL_NAMES))
+    question = find_column(header, "question", config, where, True)
+    answer = find_column(header, "answer", config, where, False)
 
     rows = []
     for where, cells in table:
-        if not any(cells) or cells == header:
-            continue
         pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
         # An unnamed first column is the row index that pandas and R write.
         if any(cell and not name for name, cell in pairs[1:]):
@@ -52,66 +63,48 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
                 f"{where}: a value stands in a column with no header; name the column, or quote "
                 f"a cell that holds {delimiter!r}"
             )
-        rows.append((where, {name: cell for name, cell in pairs if name}))
-    for answer in candidates(header, "answer", config):
+        if any(cells) and cells != header:
+            rows.append((where, {name: cell for name, cell in pairs if name}))
+    if answer and rows:
         _rewrite_numbers(rows, answer, delimiter, config.decimal_mark)
+        where, last = rows[-1]
+        if TOTALS.fullmatch(f"{last[question]}\n{last[answer]}"):
+            raise UserError(f"{where}: this is a row of totals, not a problem; remove it")
     return rows
-
-
-def _find_header(lines: list[str], path: Path, config: DatasetConfig) -> tuple[int, str, list[str]]:
-    splits = [
-        (start, delimiter, _cells(line, delimiter))
-        for start, line in enumerate(lines[:HEADER_WITHIN])
-        for delimiter in DELIMITERS
-    ]
-
-    def likeness(split: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        names = split[2]
-        return sum(bool(candidates(names, role, config)) for role in USUAL_NAMES), len(names) > 1
-
-    best = max(splits, key=likeness)  # the earliest of equals
-    if not any(best[2]):
-        raise UserError(f"{path} has no header in its first {HEADER_WITHIN} lines")
-    return best
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    reader = csv.reader(
-        [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
-    )
-    return [cell.strip() for cell in next(reader)]
 
 
 def _records(
     lines: list[str], start: int, path: Path, **dialect: Any
 ) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(lines[start:], skipinitialspace=True, strict=True, **dialect)
-    while True:
-        where = f"{path}, line {start + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise UserError(
-                f"{where}: {error}; close each quoted cell, and double the quotes inside it"
-            ) from None
-        yield where, [cell.strip() for cell in cells]
+    where = f"{path}, line {start + 1}"
+    try:
+        for cells in reader:
+            yield where, [cell.strip() for cell in cells]
+            where = f"{path}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise UserError(
+            f"{where}: {error}; close each quoted cell, and double the quotes inside it"
+        ) from None
 
 
-def _rewrite_numbers(rows: list[Row], column: str, delimiter: str, mark: str | None) -> None:
+def _rewrite_numbers(rows: list[Row], column: str, delimiter: str, chosen: str | None) -> None:
     """Writes the column's numbers with a decimal point and no grouping."""
-    mark = mark or _infer_decimal_mark(rows, column, delimiter)
+    mark = chosen or _infer_decimal_mark(rows, column, delimiter)
+    possible = chosen or (".," if delimiter == ";" else ".")  # where else (3,4) is a pair
     for where, cells in rows:
         value = cells[column]
         if SPREADSHEET_ERROR.fullmatch(value):
             raise UserError(f"{where}: the answer is the spreadsheet error {value}; mend the cell")
-        if ACCOUNTING.fullmatch(value):
+        inner = ACCOUNTING.fullmatch(value)
+        if inner and any(NUMBERS[m].fullmatch(inner[2] or inner[1].lstrip("$")) for m in possible):
             raise UserError(
-                f"{where}: the answer {value} may or may not be negative; write a plain number"
+                f"{where}: the answer {value} may or may not be negative; write a plain number, "
+                "or a pair with a space after its comma"
             )
-        if NUMBERS[mark].fullmatch(value := _bare(value)):
-            cells[column] = re.sub(rf"[^-+\deE{mark}]", "", value).replace(mark, ".")
+        if NUMBERS[mark].fullmatch(bare := _bare(value)):
+            plain = re.sub(rf"[^-+\deE{mark}]", "", bare).replace(mark, ".")
+            cells[column] = value.replace(bare, plain) if "%" in value else plain
 
 
 def _bare(value: str) -> str:
@@ -122,18 +115,13 @@ def _infer_decimal_mark(rows: list[Row], column: str, delimiter: str) -> str:
     """A point, except that semicolons are how decimal-comma locales save CSV."""
     first: dict[str, Row] = {}  # by the marks under which its answer is a number
     for row in rows:
-        value = _bare(row[1][column])
-        if "," in value or "." in value:
+        if re.search("[.,]", value := _bare(row[1][column])):
             first.setdefault("".join(m for m in NUMBERS if NUMBERS[m].fullmatch(value)), row)
-    if "," in first:
-        if delimiter == ";" and "." not in first:
-            return ","
-        where, cells = first[","]
-    elif ".," in first and delimiter == ";" and "." not in first:
-        where, cells = first[".,"]
-    else:
-        return "."
+    may_be_comma = delimiter == ";" and "." not in first
+    doubtful = first.get(",") or (first.get(".,") if may_be_comma else None)
+    if not doubtful or (may_be_comma and "," in first):
+        return "," if doubtful else "."
     raise UserError(
-        f"{where}: the answer {cells[column]} reads differently with a decimal point and a decimal "
-        "comma; set dataset.decimal_mark to '.' or ','"
+        f"{doubtful[0]}: the answer {doubtful[1][column]} reads differently with a decimal point "
+        "and a decimal comma; set dataset.decimal_mark to '.' or ','"
     )

@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from drgrpo.config.data import DatasetConfig
+from drgrpo.config.task_files import data_suffix
+from drgrpo.data import latex
 from drgrpo.data.arrow import decoders
 from drgrpo.data.columns import Row, candidates, to_problems
 from drgrpo.data.delimited import delimited_rows
@@ -31,21 +34,14 @@ def read_problems(
 def read_file(file: Path, config: DatasetConfig, need_answers: bool) -> list[Problem]:
     try:
         check_size(file, size=file.stat().st_size)
-        if ".parquet" in map(str.lower, file.suffixes[-2:]):
+        if data_suffix(file) == ".parquet":
             return _read_parquet(file, config, need_answers)
-        return to_problems(_rows(file, config), file, config, need_answers, {})
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror or error}") from None
-
-
-def _rows(path: Path, config: DatasetConfig) -> Iterator[Row]:
-    suffix = path.suffix.lower()
-    text = read_text(path, config.encoding)
-    if not text or text.isspace():
-        return iter([])
-    if suffix in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_rows(text, path, config)
-    return iter(delimited_rows(text, path, config))
+        text = read_text(file, config.encoding)
+        is_json = data_suffix(file) in JSON_SUFFIXES or re.match(r'\s*(\Z|(\[\s*)?\{\s*")', text)
+        rows = _json_rows(text, file, config) if is_json else delimited_rows(text, file, config)
+        return to_problems(rows, file, config, need_answers, {})
+    except (OSError, EOFError, zlib.error) as error:  # the last two from a damaged gzip file
+        raise UserError(f"cannot read {file}: {getattr(error, 'strerror', 0) or error}") from None
 
 
 def _read_parquet(path: Path, config: DatasetConfig, need_answers: bool) -> list[Problem]:
@@ -88,9 +84,14 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # A broken line of JSON Lines is only noticed on a later one.
             broken = line if re.match(r'\{ *"', text[start : start + 8]) else error.lineno
-            raise UserError(f"{path}, line {broken}: not valid JSON ({error.msg})") from None
+            hint = f"; {latex.REMEDY}" if "escape" in error.msg else ""
+            raise UserError(f"{path}, line {broken}: not valid JSON ({error.msg}){hint}") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {line}: {error}") from None
+        if found := latex.UNESCAPED.search(text, start, end):
+            line += text.count("\n", start, found.start())
+            cause = f"JSON reads the start of \\{found[1]} as a control character"
+            raise UserError(f"{path}, line {line}: {cause}; {latex.REMEDY}")
         yield line, value
 
 
@@ -104,24 +105,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _unwrap(value: dict[str, Any], where: str, config: DatasetConfig) -> Any:
     """The rows of {"data": [...]} or of a table stored by column. A single row passes through."""
     if questions := candidates(value, "question", config):
-        first = value[questions[0]]
-        if isinstance(first, dict) and all(isinstance(column, dict) for column in value.values()):
-            return [{name: column.get(key) for name, column in value.items()} for key in first]
-        if (
-            isinstance(first, list)
-            and not is_chat(first)
-            and all(
-                isinstance(column, list) and len(column) == len(first) for column in value.values()
-            )
-        ):
-            rows = zip(*value.values(), strict=True)
-            return [dict(zip(value, row, strict=True)) for row in rows]
-        return value
-    tables = [
-        name
-        for name, rows in value.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    ]
+        columns = {n: dict(enumerate(c)) if isinstance(c, list) else c for n, c in value.items()}
+        if is_chat(value[questions[0]]) or {*map(type, columns.values())} != {dict}:
+            return value
+        keys = dict.fromkeys(key for column in columns.values() for key in column)
+        return [{name: column.get(key) for name, column in columns.items()} for key in keys]
+    tables = [name for name, rows in value.items() if is_chat(rows)]  # any list of objects
     if len(tables) > 1:
         raise UserError(f"{where}: holds several tables, {tables}; give each a file in one folder")
     return value[tables[0]] if tables else value

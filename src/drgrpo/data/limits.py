@@ -8,7 +8,7 @@ MAX_BYTES = 512 * 2**20
 
 def check_size(name: object, size: int = 0, problems: int = 0) -> None:
     if size > MAX_BYTES:
-        excess = f"is {size / 2**20:,.0f} MiB, over the limit of {MAX_BYTES / 2**20:,.0f} MiB"
+        excess = f"holds more than the limit of {MAX_BYTES / 2**20:,.0f} MiB"
     elif problems > MAX_PROBLEMS:
         excess = f"holds more than the limit of {MAX_PROBLEMS:,} problems"
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from drgrpo.data.arrow import Decoders, decoders
 from drgrpo.data.columns import VERL_ANSWER, flattened, typed_answer
-from drgrpo.data.messages import checked_chat, is_chat, last_user_turn
+from drgrpo.data.messages import checked_chat, is_chat, question_and_chat
 from drgrpo.data.problem import Problem
 from drgrpo.errors import UserError
 
@@ -39,10 +39,7 @@ def _as_problem(row: Any, where: str, decode: Decoders) -> Problem:
             f"{where} is {row!r:.80}: expected a Problem, or a mapping "
             'such as {"question": "What is 2 + 2?", "answer": 4}.'
         )
-    question, messages = row[usable[0]], None
-    if is_chat(question):
-        messages = checked_chat(question, where)
-        question = messages[last_user_turn(messages)]["content"]
+    question, messages = question_and_chat(row[usable[0]], where)
     answer, original = typed_answer(cells, "answer" if "answer" in row else VERL_ANSWER, decode)
     extra = {key: row[key] for key in row if key not in (usable[0], "answer")}
     return Problem(question, answer, extra, messages, original)

@@ -13,6 +13,14 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value)
 
 
+def question_and_chat(prompt: Any, where: str) -> tuple[Any, Messages | None]:
+    """A chat's question is its last user turn. Any other prompt is its own question."""
+    if not is_chat(prompt):
+        return prompt, None
+    messages = checked_chat(prompt, where)
+    return messages[last_user_turn(messages)]["content"], messages
+
+
 def checked_chat(chat: Any, where: str) -> Messages:
     messages = [_checked(item, f"{where}: message {n}") for n, item in enumerate(chat, 1)]
     roles = [message["role"] for message in messages]

@@ -13,6 +13,7 @@ from drgrpo.data.problem import Problem, from_saved, save_split, whole_prompt
 from drgrpo.data.prompts import prompt_lengths, prompt_text
 from drgrpo.data.sources import Splits, read_source
 from drgrpo.data.splits import SPLITS, complete, separate
+from drgrpo.data.unused import warn_of_unused_text
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
 
@@ -21,7 +22,9 @@ log = logging.getLogger(__name__)
 
 def prepare_data(config: Config, folder: Path) -> Outcome:
     source = read_source(config.data, config.dataset, need_answers=not config.reward.functions)
+    _check_answers(source.splits["train"], config)
     _check_marker(source.splits["train"][0], config)
+    warn_of_unused_text(source.splits["train"], config)
     splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
     splits = complete(splits, config.dataset)
 
@@ -78,6 +81,14 @@ def _wording(problem: Problem, config: PromptConfig) -> str:
         turns = [turn | {"content": turn["content"].split()} for turn in prompt]
         return json.dumps(turns, sort_keys=True, default=str)
     return " ".join(prompt.split())
+
+
+def _check_answers(problems: list[Problem], config: Config) -> None:
+    if any(problem.answer for problem in problems):
+        return
+    if column := config.dataset.answer_column:
+        raise UserError(f"{config.data} has no answers in {column!r}: check dataset.answer_column")
+    log.warning("No answers were found (see dataset.answer_column): only reward.functions judge")
 
 
 def _check_marker(problem: Problem, config: Config) -> None:

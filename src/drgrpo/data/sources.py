@@ -3,12 +3,13 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from drgrpo.config.data import GENERATED, DatasetConfig
-from drgrpo.config.task_files import DATA_SUFFIXES, data_files
+from drgrpo.config.task_files import DATA_SUFFIXES, data_files, data_suffix
 from drgrpo.data.arrow import decoders
 from drgrpo.data.columns import to_problems
 from drgrpo.data.files import read_file
@@ -25,6 +26,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval"), "test"),
 }
+FEWEST_PLACEHOLDERS = 10  # fewer problems may well share one answer
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def read_source(data: str, config: DatasetConfig, need_answers: bool = True) -> 
         return Source(_folder(path, config, need_answers))
     if path.exists():
         return Source({"train": read_file(path, config, need_answers)})
-    if path.suffix.lower() in DATA_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", data):
+    if data_suffix(path) in DATA_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", data):
         raise UserError(f"there is no file or folder {path.absolute()}: check `data`")
 
     from drgrpo.data.hub import load_from_hub  # `datasets` takes seconds to import
@@ -75,6 +77,9 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
             subsets[subset or "."][split].append(file)
         elif len(files) > 1:
             log.warning("Ignoring %s: its name holds none of train, validation and test", file)
+    for file in sorted(folder.glob("[!.]*.*")):
+        if data_suffix(file) not in DATA_SUFFIXES and _splits_named_in(file.name.split(".")[0]):
+            log.warning("Ignoring %s: save it as one of %s", file, ", ".join(DATA_SUFFIXES))
     if not subsets and len(files) == 1:
         return {"train": read_file(files[0], config, need_answers)}
     if not subsets:
@@ -88,18 +93,27 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     chosen = subsets[subset]
     _require_train(chosen, folder)
     check_size(folder, size=sum(file.stat().st_size for group in chosen.values() for file in group))
-    splits = {
-        split: [problem for file in group for problem in read_file(file, config, need_answers)]
-        for split, group in chosen.items()
-    }
+
+    def read(split: str, strict: bool) -> list[Problem]:
+        return [problem for file in chosen[split] for problem in read_file(file, config, strict)]
+
+    splits = {"train": read("train", need_answers)}
+    for split in sorted(chosen.keys() - {"train"}):
+        problems = read(split, False)
+        if not _answers_are_hidden(problems, splits["train"], f"{folder}, {split}"):
+            # Read again only for the error, which names the line.
+            whole = all(map(_has_plain_answer, problems))
+            splits[split] = problems if whole or not need_answers else read(split, True)
     check_size(folder, problems=sum(map(len, splits.values())))
     return splits
 
 
+def _splits_named_in(name: str) -> set[str]:
+    return {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+
+
 def _split_named_in(name: str, file: Path) -> str | None:
-    named = {
-        SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES
-    }
+    named = _splits_named_in(name)
     if len(named) > 1:
         raise UserError(f"{file} could belong to any of {sorted(named)}: rename it")
     return next(iter(named), None)
@@ -119,19 +133,58 @@ def _saved_by_datasets(folder: Path, config: DatasetConfig, need_answers: bool) 
 def _from_tables(
     tables: dict[str, Any], name: object, config: DatasetConfig, need_answers: bool
 ) -> Splits:
-    _require_train({SPLIT_NAMES.get(split, split): None for split in tables}, name)
-    used = {split: table for split, table in tables.items() if split in SPLIT_NAMES}
-    size = sum(table.data.nbytes for table in used.values())
-    check_size(name, size=size, problems=sum(map(len, used.values())))
+    """Their user cannot edit these, so what cannot be used is left out, with a warning."""
+    chosen = _choose_tables(list(tables), name)
+    used = [tables[table] for group in chosen.values() for table in group]
+    check_size(name, size=sum(table.data.nbytes for table in used), problems=sum(map(len, used)))
+
+    def read(table: str, strict: bool) -> list[Problem]:
+        rows = ((f"{name}, {table} row {n}", row) for n, row in enumerate(tables[table], 1))
+        decode = decoders(tables[table].features.arrow_schema)
+        return to_problems(rows, f"{name}, {table}", config, strict, decode)
+
     splits: Splits = {}
-    for split, table in used.items():
-        rows = ((f"{name}, {split} row {number}", row) for number, row in enumerate(table, 1))
-        decode = decoders(table.features.arrow_schema)
-        problems = to_problems(rows, f"{name}, {split}", config, need_answers, decode)
-        splits.setdefault(SPLIT_NAMES[split], []).extend(problems)
+    for split, table in [(key, table) for key, group in chosen.items() for table in group]:
+        problems = read(table, False)
+        if split != "train" and _answers_are_hidden(problems, splits["train"], f"{name}, {table}"):
+            continue
+        usable = [p for p in problems if not need_answers or _has_plain_answer(p)]
+        if usable and (lost := len(problems) - len(usable)):
+            log.warning("%s, %s: leaving out %d problems with no usable answer", name, table, lost)
+        splits.setdefault(split, []).extend(usable or read(table, True))
     return splits
 
 
-def _require_train(splits: dict[str, Any], name: object) -> None:
+def _choose_tables(tables: list[str], name: object) -> dict[str, list[str]]:
+    """Train first. A name such as test_sft counts where no table is simply called test."""
+    chosen = {}
+    for split in dict.fromkeys(SPLIT_NAMES.values()):
+        exact = [table for table in tables if SPLIT_NAMES.get(table) == split]
+        if group := exact or [table for table in tables if _splits_named_in(table) == {split}]:
+            chosen[split] = group
+            if not exact:
+                log.info("%s: the %s split is %s", name, split, " and ".join(group))
+    _require_train(chosen if "train" in chosen else tables, name)
+    if unused := [table for table in tables if not any(table in g for g in chosen.values())]:
+        log.warning("%s: ignoring the splits %s", name, ", ".join(unused))
+    return chosen
+
+
+def _has_plain_answer(problem: Problem) -> bool:
+    return bool(problem.answer) and not isinstance(problem.original_answer, list | dict)
+
+
+def _answers_are_hidden(held_out: list[Problem], train: list[Problem], name: str) -> bool:
+    """Benchmarks blank them, or put in a placeholder such as -1."""
+    first, *others = {problem.answer for problem in held_out}
+    taught = {problem.answer for problem in train}
+    placeholder = len(held_out) >= FEWEST_PLACEHOLDERS and first not in taught
+    hidden = not others and (placeholder if first else any(taught))
+    if hidden:
+        log.warning("%s is left out: its answers are hidden or missing (all %r)", name, first)
+    return hidden
+
+
+def _require_train(splits: Iterable[str], name: object) -> None:
     if "train" not in splits:
         raise UserError(f"{name} has no train split, only {sorted(splits)}: check `data`")
