@@ -110,12 +110,6 @@ def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
     return manifest
 
 
-def stamp(variant: Variant) -> Path:
-    """A file that exists once this very library has passed its checks on this kind of card."""
-    built = ensure_built(variant, card().architecture)["sha256"]
-    return cache_folder() / f"{hashlib.sha256((built + card().name).encode()).hexdigest()}.verified"
-
-
 @cache
 def load(variant: Variant) -> Callable[..., None]:
     """The launcher for this card. It takes torch tensors and uses torch's current stream."""

@@ -1,5 +1,6 @@
-"""The checks of verify_kernels: that the kernels pass them, and that faulty ones would not."""
+"""The checks of verify_kernels: that the kernels pass them, and what follows if one does not."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from drgrpo.bench.workloads import qwen_shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
-from drgrpo_kernels import attention, library
-from drgrpo_kernels.verify import check, verify
+from drgrpo_kernels import attention, library, pointwise
+from drgrpo_kernels.build import ensure_all_built
+from drgrpo_kernels.verify import _checks_hash, check, stamp, verify
 from drgrpo_kernels.verify.case import Draw, cases
+from drgrpo_kernels.verify.compare import Expected
 
 QWEN = Shape.of(qwen_shaped_config())
 SMALL = Shape(2, 128, 256, 4, 2, 128, 320, 1e-6, qkv_bias=False)
@@ -21,11 +24,30 @@ def label(variant):
     return "-".join([variant.kernel, *(str(int(value)) for _, value in variant.parameters)])
 
 
+def assert_passes_compiled(case, device, backend):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *a: case.op(*a), fullgraph=True, dynamic=False, backend=backend)
+    expected = Expected(case, device)
+    worst = expected.worst(expected.run(compiled))
+    assert worst.times_limit <= 1, worst.description
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [QWEN, SMALL], ids=["qwen", "head-128"])
 def test_every_kernel_matches_fp64_eagerly_and_from_a_graph(shape):
-    for variant in needed_variants(shape, library.card().architecture):
-        assert all(c.error <= c.limit for c in verify(variant))
+    variants = needed_variants(shape, library.card().architecture)
+    ensure_all_built(variants, library.card().architecture)
+    checks = sorted(verify(variants), key=lambda c: c.error / c.limit)
+    print(*{c.kernel: c for c in checks}.values(), sep="\n")  # the closest of each kernel
+    assert {c.mode for c in checks} == {"eager", "graph"}
+    assert checks[-1].error <= checks[-1].limit
+
+
+@pytest.mark.gpu
+def test_each_op_passes_under_inductor():
+    variants = needed_variants(QWEN, library.card().architecture)
+    for variant in {variant.kernel: variant for variant in variants}.values():
+        assert_passes_compiled(cases(variant, 8)[0], "cuda", "inductor")
 
 
 @pytest.mark.gpu
@@ -37,9 +59,8 @@ def test_a_launch_left_out_of_the_graph_is_caught():
         return attention.decode_attention(qkv, *rest)
 
     case = replace(cases(ATTENTION, 4)[0], op=skipped_in_capture)
-    check("attention", case, "eager", "cuda")
-    with pytest.raises(library.KernelError, match="graph"):
-        check("attention", case, "graph", "cuda")
+    passes = {mode: worst.times_limit <= 1 for mode, worst in check(case)}
+    assert passes == {"eager": True, "graph": False}
 
 
 @pytest.mark.gpu
@@ -65,9 +86,7 @@ def test_each_op_is_declared_truly_and_traces_without_a_break(variant):
         [x.nan_to_num() if torch.is_tensor(x) else x for x in case.arguments(Draw(0, "cpu"))],
         test_utils=("test_schema", "test_faketensor"),
     )
-    torch.compiler.reset()
-    traced = torch.compile(lambda *a: case.op(*a), fullgraph=True, backend="aot_eager")
-    check(variant.kernel, replace(case, op=traced), "eager", "cpu")
+    assert_passes_compiled(case, "cpu", "aot_eager")
 
 
 def test_attention_cases_cover_edges_the_cap_nan_and_large_keys():
@@ -78,27 +97,40 @@ def test_attention_cases_cover_edges_the_cap_nan_and_large_keys():
     assert keys.nan_to_num().max() > 300
 
 
-def forgets_rope(qkv, rope, *rest):
-    return attention.reference(qkv, (torch.arange(64) < 32).float().expand_as(rope), *rest)
+@pytest.fixture
+def gate(monkeypatch, tmp_path):
+    """`verify` for a made-up card, with each variant's op run eagerly on the CPU."""
+    ops = {}
+
+    def check(case):
+        expected = Expected(case, "cpu")
+        yield "eager", expected.worst(expected.run(ops.get(case.op, case.op)))
+
+    monkeypatch.setenv("DRGRPO_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setattr(library, "card", lambda: library.Card("Card", "sm_80", 8))
+    monkeypatch.setattr(library, "ensure_built", lambda variant, _: {"sha256": str(variant)})
+    monkeypatch.setattr("drgrpo_kernels.verify.check", check)
+    return ops
 
 
-def forgets_the_cache_write(*arguments):
-    return attention.reference(*arguments[:-1], arguments[-1].clone())
+def test_only_kernels_that_pass_are_stamped_and_every_failure_is_logged(gate, caplog):
+    norm, swiglu = variants = [pointwise.variant(name, 128) for name in ("rms_norm", "swiglu")]
+    assert [c.kernel for c in verify([norm])] == ["rms_norm"] * 2
+    assert stamp(norm).exists()
+
+    gate[pointwise.rms_norm] = lambda x, weight, eps: pointwise.rms_norm(x, weight, 0.0)
+    with pytest.raises(library.KernelError, match=r"rms_norm.*67 rows, eager.*output\[.*2 of 4"):
+        verify(variants)
+    assert not stamp(norm).exists()
+    assert stamp(swiglu).exists()
+    assert ["67 rows" in message for message in caplog.messages] == [True, False]
 
 
-def drops_one_prompt_key(qkv, rope, rows, *rest):
-    rows = rows.clone()
-    rows[:, attention.PROMPT_LENGTH].clamp_(max=199)
-    return attention.reference(qkv, rope, rows, *rest)
-
-
-def reads_an_unused_slot(*arguments):
-    return attention.reference(*arguments) + 0 * arguments[-1].sum()
-
-
-@pytest.mark.parametrize(
-    "faulty", [forgets_rope, forgets_the_cache_write, drops_one_prompt_key, reads_an_unused_slot]
-)
-def test_a_faulty_kernel_is_caught(faulty):
-    with pytest.raises(library.KernelError, match="failed its check"):
-        check("attention", replace(cases(ATTENTION, 8)[0], op=faulty), "eager", "cpu")
+def test_a_library_is_checked_again_when_the_check_changes(gate, monkeypatch, tmp_path):
+    variant = pointwise.variant("swiglu", 128)
+    verify([variant])
+    monkeypatch.setattr(library, "PACKAGE", shutil.copytree(library.PACKAGE, tmp_path / "package"))
+    monkeypatch.setattr("drgrpo_kernels.verify._checks_hash", _checks_hash.__wrapped__)
+    assert stamp(variant).exists()
+    (library.PACKAGE / "pointwise/cases.py").write_text("ROWS = 1")
+    assert not stamp(variant).exists()

@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,8 +8,9 @@ import pytest
 from drgrpo import doctor
 from drgrpo.config import Config
 from drgrpo.errors import UserError
-from drgrpo.stages.kernels import build_kernels
-from drgrpo_kernels import library
+from drgrpo.stages.kernels import build_kernels, verify_kernels
+from drgrpo_kernels import library, pointwise
+from drgrpo_kernels.verify.compare import Expected
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +48,28 @@ def test_with_a_gpu_a_missing_compiler_is_an_error(tiny_model_folder, monkeypatc
     monkeypatch.setattr("drgrpo.stages.kernels.torch", with_a_gpu)
     with pytest.raises(UserError, match=r"needs a C compiler.*kernels=torch"):
         build_kernels(Config(model=str(tiny_model_folder)), Path("built"))
+
+
+def test_the_libraries_on_record_are_the_ones_that_are_checked(tiny_model_folder, monkeypatch):
+    def check_on_the_cpu(case):
+        expected = Expected(case, "cpu")
+        yield "eager", expected.worst(expected.run(case.op))
+
+    pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
+    variants = [pointwise.variant(kernel, 128) for kernel in ("rms_norm", "swiglu")]
+    monkeypatch.setattr("drgrpo.stages.kernels.needed_variants", lambda *_: variants)
+    config = Config(model=str(tiny_model_folder))
+    folder = config.folder("build_kernels")
+    build_kernels(config, folder)
+    libraries = json.loads((folder / "manifest.json").read_text())["libraries"]
+    assert [built["kernel"] for built in libraries.values()] == ["rms_norm", "swiglu"]
+    assert all(library.file_hash(folder / name) == b["sha256"] for name, b in libraries.items())
+
+    monkeypatch.setattr("drgrpo.stages.kernels.why_no_kernels_run", lambda _: None)
+    monkeypatch.setattr(library, "card", lambda: library.Card("Card", "sm_90a", 8))
+    monkeypatch.setattr("drgrpo_kernels.verify.check", check_on_the_cpu)
+    checks = verify_kernels(config, Path("verified")).details["checks"]
+    assert [list(check) for check in checks] == [["kernel", "case", "mode", "error", "limit"]] * 4
+    (folder / next(iter(libraries))).write_bytes(b"another")
+    with pytest.raises(UserError, match="not the library that would run"):
+        verify_kernels(config, Path("verified"))

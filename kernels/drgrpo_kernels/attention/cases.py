@@ -1,6 +1,5 @@
 """Lengths at tile edges and at the cap, left padding, NaN in unused slots, and huge keys."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,17 +12,18 @@ TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
 
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
-    return _attention_cases(multiprocessors, **dict(variant.parameters))
-
-
-def _attention_cases(
-    multiprocessors: int, query_heads: int, kv_heads: int, head_size: int, warps: int
-) -> list[Case]:
+    parameters = dict(variant.parameters)
+    most = attention.most_rows(parameters["warps"], parameters["kv_heads"], multiprocessors)
     # Few enough rows to select this variant, and an odd count, which leaves a block part empty.
-    count = max(attention.most_rows(warps, kv_heads, multiprocessors) - 1, 0) | 1
+    return [case(max(most - 1, 0) | 1, key_offset, **parameters) for key_offset in (0, 400)]
+
+
+def case(
+    count: int, key_offset: int, query_heads: int, kv_heads: int, head_size: int, warps: int
+) -> Case:
     capacity = 40 * warps + 70  # gives each warp more than one tile
 
-    def arguments(draw: Draw, key_offset: float) -> tuple[Any, ...]:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
         lengths = torch.tensor((*TILE_EDGES, 200), device=draw.device)
         starts = (lengths + 1).cumsum(0) - lengths  # an unused position before each prompt
         prompt = draw.spread(tuple(range(len(lengths))), count)
@@ -48,8 +48,5 @@ def _attention_cases(
         rope = torch.cat([angles.cos(), angles.sin()], 1)
         return qkv.flatten(1), rope, rows, *(x.clone() for x in (*pool, *cache))
 
-    op, reference = attention.decode_attention, attention.reference
-    return [
-        Case(f"{count} rows, keys near {size}", op, reference, partial(arguments, key_offset=size))
-        for size in (0, 400)
-    ]
+    name = f"{count} rows, keys near {key_offset}"
+    return Case(name, attention.decode_attention, attention.reference, arguments)

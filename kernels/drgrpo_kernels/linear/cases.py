@@ -1,28 +1,26 @@
 """Row counts at both ends of what a variant serves."""
 
-from functools import partial
 from typing import Any
 
 from drgrpo_kernels import linear
 from drgrpo_kernels.library import Variant
 from drgrpo_kernels.verify.case import Case, Draw
 
+PRODUCT = ("inputs", "outputs", "normed", "biased", "gated", "residual")
+
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
-    return _linear_cases(variant, **dict(variant.parameters))
+    product = [dict(variant.parameters)[name] for name in PRODUCT]
+    # The most and the fewest rows that select this variant, and more than any was tuned for.
+    edges = [rows + past for rows in linear.TUNED_ROWS for past in (0, 1)]
+    counts = [n for n in (*edges, 9, 1, 1000) if linear.variant(n, *product) == variant]
+    return [case(count, *product) for count in counts]
 
 
-def _linear_cases(
-    variant: Variant,
-    inputs: int,
-    outputs: int,
-    normed: int,
-    biased: int,
-    gated: int,
-    residual: int,
-    **_: int,
-) -> list[Case]:
-    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
+def case(
+    count: int, inputs: int, outputs: int, normed: int, biased: int, gated: int, residual: int
+) -> Case:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
         return (
             draw.normal(count, inputs, scale=3),
             draw.normal(outputs * (1 + gated), inputs, scale=inputs**-0.5),
@@ -33,12 +31,5 @@ def _linear_cases(
             gated,
         )
 
-    # The most and the fewest rows that select this variant, and more than any was tuned for.
-    edges = [rows + past for rows in linear.TUNED_ROWS for past in (0, 1)]
-    product = inputs, outputs, normed, biased, gated, residual
-    counts = [n for n in (*edges, 9, 1, 1000) if linear.variant(n, *product) == variant]
-    op, name = linear.fused_linear, f"{inputs} to {outputs}"
-    return [
-        Case(f"{name}, {count} rows", op, linear.reference, partial(arguments, count=count))
-        for count in counts
-    ]
+    name = f"{inputs} to {outputs}, {count} rows"
+    return Case(name, linear.fused_linear, linear.reference, arguments)

@@ -1,6 +1,5 @@
 """Tokens and positions in random order, for many rows and for one."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +10,15 @@ from drgrpo_kernels.verify.case import Case, Draw
 
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
-    return _lookup_cases(**dict(variant.parameters))
+    return [case(count, **dict(variant.parameters)) for count in (67, 1)]
 
 
-def _lookup_cases(width: int, head_size: int) -> list[Case]:
-    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
+def case(count: int, width: int, head_size: int) -> Case:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
         rows = torch.stack([draw.order(count) for _ in range(5)], 1).int()
         lanes = torch.stack([draw.order(count) for _ in range(3)], 1)
-        table, rope = (draw.normal(n, head_size).float() for n in (2 * count - 1, count))
+        table = draw.normal(2 * count - 1, head_size).float()
+        rope = table.new_full((count, head_size), torch.nan)
         return draw.normal(count, width), table, rows, lanes, rope
 
-    op, reference = lookup.look_up, lookup.reference
-    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (67, 1)]
+    return Case(f"{count} rows", lookup.look_up, lookup.reference, arguments)

@@ -1,6 +1,5 @@
 """Row counts that leave a block part empty, and gates that saturate."""
 
-from functools import partial
 from typing import Any
 
 from drgrpo_kernels import pointwise
@@ -9,22 +8,21 @@ from drgrpo_kernels.verify.case import Case, Draw
 
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
-    return (_rms_norm_cases if variant.kernel == "rms_norm" else _swiglu_cases)(
-        **dict(variant.parameters)
-    )
+    width = dict(variant.parameters)["width"]
+    if variant.kernel == "rms_norm":
+        return [rms_norm_case(count, width) for count in (67, 1)]
+    return [swiglu_case(19, width, scale=1.5), swiglu_case(1, width, scale=30)]
 
 
-def _rms_norm_cases(width: int) -> list[Case]:
-    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
+def rms_norm_case(count: int, width: int) -> Case:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
         return draw.normal(count, width, scale=3), draw.normal(width), 0.5
 
-    op, reference = pointwise.rms_norm, pointwise.rms_norm_reference
-    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (67, 1)]
+    return Case(f"{count} rows", pointwise.rms_norm, pointwise.rms_norm_reference, arguments)
 
 
-def _swiglu_cases(width: int) -> list[Case]:
-    def arguments(draw: Draw, count: int) -> tuple[Any, ...]:
-        return (draw.normal(count, 2 * width, scale=30 / count),)
+def swiglu_case(count: int, width: int, scale: float) -> Case:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
+        return (draw.normal(count, 2 * width, scale=scale),)
 
-    op, reference = pointwise.swiglu, pointwise.swiglu_reference
-    return [Case(f"{n} rows", op, reference, partial(arguments, count=n)) for n in (19, 1)]
+    return Case(f"{count} rows", pointwise.swiglu, pointwise.swiglu_reference, arguments)

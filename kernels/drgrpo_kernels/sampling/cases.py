@@ -1,6 +1,5 @@
 """Stop tokens, ties, stopped rows, unused logits, a cutoff, and greedy decoding."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from drgrpo_kernels.verify.case import Case, Draw
 
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
-    return _sampling_cases(**dict(variant.parameters))
+    settings = ((1.0, -torch.inf), (0.0, -torch.inf), (1.5, 2.0))
+    return [case(33, *setting, **dict(variant.parameters)) for setting in settings]
 
 
-def _sampling_cases(vocab_rows: int) -> list[Case]:
-    count, limit, vocab = 33, 5, vocab_rows - vocab_rows // 50 - 1
+def case(count: int, temperature: float, cutoff: float, vocab_rows: int) -> Case:
+    limit, vocab = 5, vocab_rows - vocab_rows // 50 - 1
 
-    def arguments(draw: Draw, temperature: float, cutoff: float) -> tuple[Any, ...]:
+    def arguments(draw: Draw) -> tuple[Any, ...]:
         logits = draw.normal(count, vocab_rows, scale=2)
         logits[:, vocab:] = 100  # rows that no token uses
         logits[::4, 7] = 30  # a stop token
@@ -32,13 +32,5 @@ def _sampling_cases(vocab_rows: int) -> list[Case]:
         state = (rows, lanes, tokens, torch.full_like(tokens, torch.nan, dtype=torch.float32))
         return logits, cutoffs, stop_ids, *state, vocab, temperature, limit
 
-    settings = ((1.0, -torch.inf), (0.0, -torch.inf), (1.5, 2.0))
-    return [
-        Case(
-            f"temperature {temperature}, cutoff {cutoff}",
-            sampling.sample,
-            sampling.reference,
-            partial(arguments, temperature=temperature, cutoff=cutoff),
-        )
-        for temperature, cutoff in settings
-    ]
+    name = f"temperature {temperature}, cutoff {cutoff}"
+    return Case(name, sampling.sample, sampling.reference, arguments)

@@ -1,8 +1,12 @@
-"""Checks kernels against their references in fp64: eager, replayed from a graph, and compiled."""
+"""Checks kernels against their references in fp64, eagerly and replayed from a CUDA graph."""
 
-import math
-from collections.abc import Callable
+import gc
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,15 +14,16 @@ from torch import Tensor
 
 from drgrpo_kernels import library
 from drgrpo_kernels.library import KernelError, Variant
+from drgrpo_kernels.source import hash_source
 from drgrpo_kernels.verify.case import Case, Draw, cases
+from drgrpo_kernels.verify.compare import Deviation, Expected
 
-TIMES_PYTORCH_ERROR = 2
-FP32_SLACK = 1e-5
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Check:
-    """Relative errors, for the result that came closest to its limit."""
+    """Relative errors, for the block that came closest to its limit."""
 
     kernel: str
     case: str
@@ -27,76 +32,80 @@ class Check:
     limit: float
 
 
-def verify(variant: Variant, compiled: bool = False) -> list[Check]:
-    every = cases(variant, library.card().multiprocessors)
-    runs = [(case, mode) for mode in ("eager", "graph") for case in every]
-    runs += [(every[0], "compiled")] * compiled
-    return [check(variant.kernel, case, mode, "cuda") for case, mode in runs]
-
-
 @torch.no_grad()
-def check(kernel: str, case: Case, mode: str, device: str) -> Check:
-    def arguments(seed: int = 0) -> tuple[Any, ...]:
-        return case.arguments(Draw(seed, device))
-
-    exact = _run(case.reference, tuple(map(_widened, arguments())))
-    pytorch = _run(case.reference, arguments())
-    if mode == "graph":
-        ours = _replay(case.op, arguments(seed=1), arguments())
-    else:
-        ours = _run(_compiled(case.op) if mode == "compiled" else case.op, arguments())
-
-    errors = [
-        (_error(got, truth), TIMES_PYTORCH_ERROR * _error(usual, truth) + FP32_SLACK)
-        for got, usual, truth in zip(ours, pytorch, exact, strict=True)
-    ]
-    error, limit = max(errors, key=lambda pair: pair[0] / pair[1] if pair[1] < 1 else math.inf)
-    if not error <= limit < 1:
-        raise KernelError(
-            f"The {kernel} kernel failed its check ({case.name}, {mode}): "
-            f"its error against fp64 is {error:.3g}, and the limit is {limit:.3g}"
-        )
-    return Check(kernel, case.name, mode, error, limit)
-
-
-def _run(op: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:
-    """The output, and every argument afterwards, so that a stray write shows too."""
-    return _tensors(op(*arguments), *arguments)
+def verify(
+    variants: Iterable[Variant], advance: Callable[[int], None] = lambda _: None
+) -> list[Check]:
+    """Stamps each variant that passes. Logs every failed check, and then raises the first."""
+    checks: list[Check] = []
+    failures: list[str] = []
+    for variant in variants:
+        earlier = len(failures)
+        for case in cases(variant, library.card().multiprocessors):
+            for mode, worst in check(case):
+                checks.append(Check(variant.kernel, case.name, mode, worst.error, worst.limit))
+                if worst.times_limit > 1:
+                    failed = f"The {variant.kernel} kernel failed its check ({case.name}, {mode})"
+                    failures.append(f"{failed}: {worst.description}")
+                    log.warning("%s; built for %s", failures[-1], dict(variant.parameters))
+        if len(failures) == earlier:
+            stamp(variant).touch()
+        else:
+            stamp(variant).unlink(missing_ok=True)
+        advance(1)
+    if checks:
+        torch.cuda.empty_cache()  # nothing else frees the graphs' memory
+    if failures:
+        raise KernelError(f"{failures[0]}. {len(failures)} of {len(checks)} checks failed")
+    return checks
 
 
-def _replay(op: Callable[..., Any], captured: Any, arguments: Any) -> list[Tensor]:
-    """A launch that the graph missed leaves the poison in place."""
-    op(*captured)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = op(*captured)
-    for target, source in zip(_tensors(*captured), _tensors(*arguments), strict=True):
-        target.copy_(source)
+def stamp(variant: Variant) -> Path:
+    """A file that exists once this very library has passed these checks on this kind of card."""
+    card = library.card()
+    built = library.ensure_built(variant, card.architecture)["sha256"]
+    key = hashlib.sha256((built + card.name + _checks_hash(variant.op)).encode()).hexdigest()
+    return library.cache_folder() / f"{key}.verified"
+
+
+def check(case: Case) -> Iterator[tuple[str, Deviation]]:
+    expected = Expected(case, "cuda")
+    yield "eager", expected.worst(expected.run(case.op))  # loads the library, as no capture may
+    yield "graph", expected.worst(_replay(case, expected.arguments))
+
+
+def _replay(case: Case, arguments: tuple[Any, ...]) -> list[Any]:
+    """Captured on other inputs, so a launch that the graph missed leaves wrong values or NaN."""
+    captured = case.arguments(Draw(1, "cuda"))
+    graph, out = _capture(lambda: case.op(*captured))
+    for target, source in zip(captured, arguments, strict=True):
+        if isinstance(target, Tensor):
+            target.copy_(source)
     if out is not None:
         out.fill_(torch.nan)
     graph.replay()
-    torch.cuda.synchronize()
-    return _tensors(out, *captured)
+    torch.cuda.synchronize()  # the graph must outlive its work
+    return [out, *captured]
 
 
-def _compiled(op: Callable[..., Any]) -> Callable[..., Any]:
-    torch.compiler.reset()
-    return torch.compile(lambda *arguments: op(*arguments), fullgraph=True, dynamic=False)
+def _capture(work: Callable[[], Tensor | None]) -> tuple[torch.cuda.CUDAGraph, Tensor | None]:
+    """Not torch.cuda.graph, which empties the allocator's cache each time."""
+    graph, stream, collecting = torch.cuda.CUDAGraph(), torch.cuda.Stream(), gc.isenabled()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gc.disable()  # collecting an old graph in mid-capture would spoil this one
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            out = work()
+        finally:
+            graph.capture_end()
+            if collecting:
+                gc.enable()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph, out
 
 
-def _error(got: Tensor, truth: Tensor) -> float:
-    if not truth.is_floating_point():
-        return float(not torch.equal(got, truth))
-    kept = truth.isfinite()
-    if not torch.equal(got.isfinite(), kept):
-        return math.inf
-    difference, size = (x.where(kept, 0).norm() for x in (got.double() - truth, truth.double()))
-    return float(difference / size.clamp(min=1e-30))
-
-
-def _widened(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
-
-
-def _tensors(*values: Any) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor)]
+@cache
+def _checks_hash(op: str) -> str:
+    files = [*library.PACKAGE.glob(f"{op}/*.py"), *library.PACKAGE.glob("verify/*.py")]
+    return hash_source(sorted(files))

@@ -31,6 +31,8 @@ class Draw:
 
 @dataclass(frozen=True)
 class Case:
+    """Floats that the op writes in place must start as NaN: a write is told by the change."""
+
     name: str
     op: Callable[..., Tensor | None]
     reference: Callable[..., Tensor | None]

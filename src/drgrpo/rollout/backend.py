@@ -12,7 +12,7 @@ from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampli
 from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.linear import tiling
-from drgrpo_kernels.verify import verify
+from drgrpo_kernels.verify import stamp, verify
 
 TORCH_KERNELS = "kernels=torch asks for the PyTorch references"
 
@@ -76,7 +76,4 @@ def require_kernels(
             raise UserError(f"The model is on {device}: call torch.cuda.set_device for it first.")
         variants = needed_variants(shape, card.architecture)
         ensure_all_built(variants, card.architecture)
-        for variant in variants:
-            if not library.stamp(variant).exists():
-                verify(variant)
-                library.stamp(variant).touch()
+        verify([variant for variant in variants if not stamp(variant).exists()])

@@ -25,7 +25,7 @@ from drgrpo.rollout.backend import (
 from drgrpo_kernels import library
 from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
-from drgrpo_kernels.verify import Check, verify
+from drgrpo_kernels.verify import verify
 
 ARCHITECTURE_WITHOUT_A_GPU = "sm_90a"
 
@@ -72,18 +72,13 @@ def why_not_built_without_a_gpu(shape: Shape) -> str | None:
 def verify_kernels(config: Config, folder: Path) -> Outcome:
     if reason := why_no_kernels_run(config.kernels):
         return Outcome(skipped=reason)
-    checks: list[Check] = []
     with naming_the_fallback():
         architecture = library.card().architecture
         variants = _variants(_shapes(config), architecture)
+        for variant in variants:
+            _require_same_library(config, variant, architecture)
         with progress("Verifying kernels", len(variants)) as advance:
-            for variant in variants:
-                _require_same_library(config, variant, architecture)
-                # Compiling checks how an op is declared, which all its variants share.
-                seen = any(check.kernel == variant.kernel for check in checks)
-                checks += verify(variant, compiled=not seen)
-                library.stamp(variant).touch()
-                advance(1)
+            checks = verify(variants, advance)
     return Outcome(details={"checks": list(map(asdict, checks))})
 
 
