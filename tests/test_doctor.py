@@ -52,6 +52,28 @@ def test_an_old_driver_is_named_and_the_kernels_are_not_tried(examine, monkeypat
     assert findings["kernels"].status == "skip"
 
 
+@pytest.mark.parametrize(
+    ("present", "said"),
+    [
+        (["include/Python.h"], "no C compiler"),
+        (["bin/gcc"], "no Python.h"),
+        (["bin/gcc", "include/Python.h"], "not used"),
+        (["bin/gcc", "module/Python.h"], "not used"),
+    ],
+)
+def test_a_gpu_needs_a_compiler_and_pythons_headers(examine, monkeypatch, tmp_path, present, said):
+    for name in present:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setattr(doctor, "gpu_name", lambda: "NVIDIA A10G")
+    monkeypatch.setattr(doctor, "CHECKS", {"kernels": doctor.CHECKS["kernels"]})
+    monkeypatch.setattr(doctor.sysconfig, "get_path", lambda *_: str(tmp_path / "include"))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("CPATH", str(tmp_path / "module"))
+    assert said in examine({})["kernels"].text
+
+
 def test_a_refused_key_is_named_without_being_shown(examine, monkeypatch):
     def refuse():
         raise RuntimeError("bad key s3cret")

@@ -5,6 +5,7 @@ A check returns what it found, or raises UserError with the cause and the remedy
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -74,8 +75,8 @@ def _model(config: Config) -> str:
 
 
 def _kernels(config: Config) -> str:
-    if gpu_name() and not (shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")):
-        raise UserError("there is no C compiler for the kernels or torch.compile: install gcc")
+    if gpu_name():
+        _require_c_tools()
     if config.kernels == "torch":
         return "not used, since kernels=torch"
     if gpu_name():
@@ -87,6 +88,20 @@ def _kernels(config: Config) -> str:
         for variant in backend.needed_variants(_shape(config), ARCHITECTURE_WITHOUT_A_GPU):
             library.ensure_built(variant, ARCHITECTURE_WITHOUT_A_GPU)
     return f"built for {ARCHITECTURE_WITHOUT_A_GPU}; with no GPU, the PyTorch references run"
+
+
+def _require_c_tools() -> None:
+    """Triton builds a Python extension at the first update, whatever `kernels` is."""
+    if not (shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")):
+        raise UserError("there is no C compiler for the kernels or torch.compile: install gcc")
+    # Debian's default scheme points into /usr/local, where its headers are not.
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    folders += [f for name in ("CPATH", "C_INCLUDE_PATH") for f in os.getenv(name, "").split(":")]
+    if not any(Path(folder, "Python.h").is_file() for folder in folders if folder):
+        raise UserError(
+            f"{folders[0]} has no Python.h, which torch.compile needs: install "
+            f"python{sysconfig.get_python_version()}-dev, or use a Python from conda or uv"
+        )
 
 
 def _data(config: Config) -> str:
