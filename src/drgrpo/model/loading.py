@@ -1,20 +1,23 @@
 """Loads checkpoints by hub name or path, and says plainly why when it cannot."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from difflib import get_close_matches
 from typing import Any
 
-import httpx
 import torch
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from drgrpo.errors import UserError
-from drgrpo.model.shape import Shape
+from drgrpo.model.adapter import ADAPTER_CONFIG, merge_adapter, read_base
+from drgrpo.model.files import CONFIG, GENERATION_CONFIG, WEIGHTS, ModelFiles
+from drgrpo.model.shape import FIELDS, Shape
+from drgrpo.model.tokenizer import check_round_trip, has_tokenizer, read_tokenizer
+
+WEIGHT_FILES = (
+    WEIGHTS,
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def default_device() -> torch.device:
@@ -25,16 +28,17 @@ def default_device() -> torch.device:
 
 def load_architecture(name: str, revision: str | None = None) -> Any:
     """The transformers config of a supported model. No weights are fetched."""
-    with _explained(name):
-        config = AutoConfig.from_pretrained(name, **_source(name, revision))
-    Shape.of(config)
-    return config
+    base, _ = _locate(name, revision)
+    return _read_config(base)
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    load_architecture(name, revision)
-    with _explained(name):
-        return AutoTokenizer.from_pretrained(name, **_source(name, revision))
+    base, adapter = _locate(name, revision)
+    _read_config(base)
+    files = adapter if adapter and has_tokenizer(adapter) else base
+    tokenizer = read_tokenizer(files)
+    check_round_trip(tokenizer, files)
+    return tokenizer
 
 
 def load_model(
@@ -43,16 +47,10 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str | None = None,
 ) -> Any:
-    config = load_architecture(name, revision)
-    with _explained(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **_source(name, revision)
-        )
-    # transformers would fill these with random numbers and carry on.
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"{name} has no weights for {missing[0]}: set `model` to a whole checkpoint."
-        )
+    base, adapter = _locate(name, revision)
+    model = _read_weights(base, _read_config(base), dtype)
+    if adapter:
+        merge_adapter(model, adapter)
     return model.to(device or default_device()).eval()
 
 
@@ -71,36 +69,69 @@ def used_vocab_size(model: Any) -> int:
     if not model.name_or_path:
         return rows
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, local_files_only=True)
-    except (OSError, ValueError):
+        return min(rows, len(read_tokenizer(ModelFiles(model.name_or_path, offline=True))))
+    except UserError:
         return rows
-    # With no vocabulary file, transformers makes up a tokenizer of special tokens alone.
-    return min(rows, len(tokenizer)) if len(tokenizer) > len(tokenizer.all_special_ids) else rows
 
 
-def _source(name: str, revision: str | None) -> dict[str, Any]:
-    """Arguments of from_pretrained, which with no connection retries each file for 23 seconds."""
-    hub_is_down = False
-    if not Path(name).exists():
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise FileNotFoundError(f"there is no folder {Path(name).absolute()}")
-        try:
-            with suppress(OSError):  # a refusal, which transformers explains better
-                get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
-        except httpx.TransportError:
-            hub_is_down = True
-    return {"revision": revision, "local_files_only": hub_is_down, "trust_remote_code": False}
+def _locate(name: str, revision: str | None) -> tuple[ModelFiles, ModelFiles | None]:
+    """The files of the whole model, and those of the adapter that goes on it, if `name` is one."""
+    files = ModelFiles(name, revision)
+    if not files.has(ADAPTER_CONFIG):
+        return files, None
+    if _has_weights(files):  # transformers adds the adapter if PEFT is installed, and otherwise not
+        raise files.error(
+            "it has both whole weights and an adapter, which may be merged into them already",
+            "set `model` to a folder with only one of the two",
+        )
+    return ModelFiles(*read_base(files), role=f", which {name}/{ADAPTER_CONFIG} names"), files
 
 
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    transformers.logging.disable_progress_bar()  # its bars would break up a stage's own
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        place = "this folder" if Path(name).is_dir() else "a local folder or the hub"
-        raise UserError(
-            f"Cannot load the model {name!r} from {place} ({cause.rstrip('.')}): "
-            "set `model` to a hub name that you can reach or to a checkpoint's folder."
-        ) from error
+def _has_weights(files: ModelFiles) -> bool:
+    return any(files.has(file) for file in WEIGHT_FILES)
+
+
+def _read_config(files: ModelFiles) -> Any:
+    written = files.json(CONFIG)
+    config = files.load(transformers.AutoConfig, CONFIG)
+    Shape.of(config)
+    # transformers gives an absent field its default, such as a RoPE base of 10,000.
+    unknown = [key for key in written if key not in FIELDS]
+    for field in FIELDS:
+        if field not in written and (typos := get_close_matches(field, unknown, cutoff=0.88)):
+            raise files.error(f"{CONFIG} has {typos[0]!r} but no {field!r}", "mend that file")
+    return config
+
+
+def _read_weights(files: ModelFiles, config: Any, dtype: torch.dtype) -> Any:
+    if not _has_weights(files):
+        raise files.missing(f"weights ({WEIGHTS})")
+    # Not the Auto class, which with PEFT installed asks the hub even when told not to.
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = files.load(kind, "its weights", config=config, dtype=dtype, **options)
+    # transformers would fill in random numbers, or leave layers out, and carry on.
+    faults = [
+        *(
+            f"{key} is {list(found)}, where {CONFIG} gives {list(wanted)}"
+            for key, found, wanted in report["mismatched_keys"]
+        ),
+        *(f"it has no weights for {key}" for key in report["missing_keys"]),
+        *(
+            f"{CONFIG} has no place for {key}"
+            for key in report["unexpected_keys"]
+            if key.startswith("model.")  # not another head, such as PPO's value head
+        ),
+    ]
+    if faults:
+        raise files.error(min(faults), f"set `model` to a whole checkpoint, with its own {CONFIG}")
+    _check_stops(files)
+    return model
+
+
+def _check_stops(files: ModelFiles) -> None:
+    """transformers skips a generation config that it cannot read, and so loses its EOS ids."""
+    for file in filter(files.has, (CONFIG, GENERATION_CONFIG)):
+        ids = files.json(file).get("eos_token_id") or []
+        if not all(isinstance(id_, int) for id_ in (ids if isinstance(ids, list) else [ids])):
+            raise files.error(f"eos_token_id is {ids!r} in {file}", "write its ids as integers")

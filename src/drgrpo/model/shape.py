@@ -8,6 +8,22 @@ from drgrpo.errors import UserError
 FAMILIES = ("llama", "qwen2", "qwen3")
 # The other kinds change their frequencies as a sequence grows.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
+# Those of config.json that decide what the model computes, or where it stops.
+FIELDS = (
+    *SIZES,
+    *("rms_norm_eps", "hidden_act", "tie_word_embeddings", "max_position_embeddings"),
+    *("rope_theta", "rope_scaling", "rope_parameters"),
+    *("eos_token_id", "bos_token_id"),  # the second, so that it is not taken for the first mistyped
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,11 @@ class Shape:
             raise UserError(
                 f"{config.name_or_path or 'The model'} {trait}, which is not supported: "
                 "set `model` to a dense Qwen2, Qwen3 or Llama checkpoint."
+            )
+        if fault := _impossible_value(config):
+            raise UserError(
+                f"{config.name_or_path or 'The model'} has {fault}: mend its config.json, "
+                "or set `model` to another checkpoint."
             )
         heads = config.num_attention_heads
         return cls(
@@ -69,4 +90,18 @@ def _unsupported_trait(config: Any) -> str | None:
         return "has biases on its output projections"
     if (rope := config.rope_parameters.get("rope_type", "default")) not in STATIC_ROPES:
         return f"has RoPE scaling of the kind {rope!r}"
+    return None
+
+
+def _impossible_value(config: Any) -> str | None:
+    values = {name: getattr(config, name, 1) for name in (*SIZES, "rms_norm_eps")}
+    values |= {name: config.rope_parameters.get(name) for name in ("rope_theta", "factor")}
+    for name, value in values.items():
+        if value is None and name in ("head_dim", "factor"):
+            continue
+        if not (type(value) in ((int,) if name in SIZES else (int, float)) and value > 0):
+            kind = "integer" if name in SIZES else "number"
+            return f"{name}={value!r}, where a positive {kind} belongs"
+    if config.num_attention_heads % config.num_key_value_heads:
+        return "a num_attention_heads that is not a multiple of num_key_value_heads"
     return None
