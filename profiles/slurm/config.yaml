@@ -18,13 +18,19 @@ default-resources:
   # slurm_account: my-lab
 
 set-resources:
+  # Every rule that uses the GPU takes this block.
+  build_kernels: &card
+    runtime: 30
+    # gpu_model: a100 # not under default-resources, where CPU jobs would ask for the card too
+  verify_kernels: *card
   train: &long
+    <<: *card
     mem_mb: 32000
     runtime: 240
   evaluate: *long
-  variant: *long # the stages of a sweep's runs
   microbench: *long
   time_baseline: &ladder
+    <<: *card
     mem_mb: 64000 # rungs warm up side by side, each with its own compiler
     runtime: 60
   time_fused: *ladder
