@@ -1,133 +1,174 @@
 """Tracking with no key, checked by reading W&B's offline files back."""
 
 import json
+import os
+import signal
 import socket
+import subprocess
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 
 from drgrpo.config import Config
-from drgrpo.tracking.client import Workspace, explain
+from drgrpo.records.record import STAGE_ORDER, read_record
+from drgrpo.tracking import process
+from drgrpo.tracking.client import explain
 from drgrpo.tracking.live import track
+from drgrpo.tracking.workspace import Workspace
 
-PRELUDE = """
-from drgrpo.config import Config
-from drgrpo.records.record import read_record
-from drgrpo.tracking.live import track
-
-config = Config(run="made-up", steps=30)
-"""
-READ_BACK = """
-import subprocess, sys
-subprocess.run([sys.executable, "-m", "wandb", "leet", "inspect", "--json", {file!r}], check=True)
-"""
+CORE = Path(find_spec("wandb").origin).with_name("bin") / "wandb-core"
 
 
 class OfflineRun:
-    def __init__(self, file, python):
+    def __init__(self, file):
         self.folder = file.parent
-        lines = python(READ_BACK.format(file=str(file))).stdout.splitlines()
+        command = [CORE, "leet", "inspect", "--no-observability", "--json"]
+        command += ["--run-file", file, file.parents[1]]
+        lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
         self.entries = [json.loads(line) for line in lines]
         (self.start,) = self.all("run")
         self.history = [entry["item"] for entry in self.all("history")]
+        self.curve = [(row["step"], row["reward"]) for row in self.history if "reward" in row]
         self.summary = {k: v for entry in self.all("summary") for k, v in entry["update"].items()}
+        self.exit_code = self.all("exit")[0]["exit_code"]
 
     def all(self, kind):
         return [entry[kind] for entry in self.entries if entry["type"] == kind]
 
+    def file(self, name):
+        return (self.folder / "files" / self.summary[f"{name}.path"]).read_bytes()
+
     def table(self, name):
-        stored = json.loads((self.folder / "files" / self.summary[f"{name}.path"]).read_text())
+        stored = json.loads(self.file(name))
         return [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
 
 
-def offline_runs(run, python):
-    runs = [OfflineRun(file, python) for file in run.glob("wandb/offline-run-*/*.wandb")]
-    return {each.start["job_type"]: each for each in runs}
+def offline_runs(run):
+    return [OfflineRun(file) for file in run.rglob("*.wandb")]
 
 
-def test_with_no_key_each_stage_is_an_offline_run_in_one_group(run, python, made_up):
-    done = python(
-        PRELUDE
-        + """
-with track(config, "train") as tracker:
-    tracker.metrics(1, {"reward": 0.5})
-    tracker.metrics(2, {"reward": 0.75})
-    tracker.table("samples", 1, [{"completion": "four", "reward": 1.0}])
-    tracker.finish(read_record(config.folder("train")))
-for stage in ("time_fused", "report"):
-    with track(config, stage) as tracker:
-        tracker.finish(read_record(config.folder(stage)))
-"""
-    )
-    assert done.stdout + done.stderr == ""
-    runs = offline_runs(run, python)
-    assert {each.start["run_group"] for each in runs.values()} == {Workspace(run).group}
-    train, timing, report = (runs[stage] for stage in ("train", "time_fused", "report"))
-
-    assert train.start["config"]["update"]["steps"] == 30
-    assert train.all("config")[-1]["update"]["provenance"]["hardware"]["gpu"] == "Made-up GPU"
-    rewards = [(row["step"], row["reward"]) for row in train.history if "reward" in row]
-    assert rewards[:2] == [(1, 0.5), (2, 0.75)]
-    assert [step for step, _ in rewards] == list(range(1, 31))
-    assert any(metric.get("step_metric") == "step" for metric in train.all("metric"))
-    assert train.table("samples") == [{"completion": "four", "reward": 1.0}]
-    assert train.table("completions/all_samples")[0]["completion"] == made_up.script
-    assert train.all("exit")[0]["exit_code"] == 0
-
-    assert timing.summary["rollout/small/drgrpo"] == 0.5
-    assert [row["system"] for row in timing.table("rungs")] == ["generate_kernel_naive", "drgrpo"]
-    plot = report.folder / "files" / report.summary["plots/ladder.path"]
-    assert plot.read_bytes() == (run / "report/ladder.png").read_bytes()
-
-    assert f'"{socket.gethostname()}"' not in json.dumps(train.entries)
-    assert not [path for path in Path("home").rglob("*") if path.is_file()]
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
-def test_a_stage_that_fails_keeps_its_error_and_its_run_is_marked_failed(made_up, python):
-    script = """
-try:
-    with track(config, "train") as tracker:
-        tracker.metrics(1, {"reward": 0.5})
-        raise KeyError("the stage's own")
-except KeyError as error:
-    print(error)
-"""
-    assert "the stage's own" in python(PRELUDE + script).stdout
-    (train,) = offline_runs(Path("results/made-up"), python).values()
-    assert train.history[0]["reward"] == 0.5
-    assert train.all("exit")[0]["exit_code"] == 1
+def test_a_whole_reproduction_is_one_run_that_shows_everything(run, stages, made_up, server, capfd):
+    stages.finish("prepare_data", "time_fused", "train", "report")
+
+    (logged,) = offline_runs(run)
+    assert (logged.start["display_name"], logged.exit_code) == ("made-up", 0)
+    assert logged.curve == stages.curve
+    assert any(metric.get("step_metric") == "step" for metric in logged.all("metric"))
+    config = logged.start["config"]["update"]
+    assert config["steps"] == 30
+    assert config["provenance"].keys() == {path.parent.name for path in run.glob("*/record.json")}
+    assert config["provenance"]["time_fused"]["hardware"]["gpu"] == "Made-up GPU"
+
+    sample = {"question": made_up.question(7), "answer": "12", "completion": made_up.script}
+    assert logged.table("samples") == [{"step": 1} | sample | {"reward": 0.0}]
+    gained = logged.table("completions")[2]
+    assert (gained["before"], gained["before_lenient"]) == ("Add them.\n#### 1", False)
+    assert (gained["after"], gained["after_lenient"]) == ("Add them.\n#### 7", True)
+    gain = read_record(run / "evaluate").details["gain"]
+    assert logged.summary["gain"] == gain
+    assert logged.summary["rollout/small/drgrpo"] == 0.5
+    (figure,) = (row for row in logged.table("figures") if row["system"] == "generate")
+    assert [figure[name] for name in ("value", "min", "max", "unit")] == [30, 27, 31, "ms per step"]
+    ladder = [row["system"] for row in logged.table("rungs")]
+    assert ladder == ["generate", "stock_graph", "generate_kernel_naive", "drgrpo"]
+    assert logged.file("plots/ladder") == (run / "report/ladder.png").read_bytes()
+    assert logged.file("report") == (run / "report/report.html").read_bytes()
+
+    assert f'"{socket.gethostname()}"' not in json.dumps(logged.entries)
+    assert capfd.readouterr() == ("", "")
+    assert not server.asked
 
 
-def test_training_outlives_the_death_of_wandbs_process(run, python):
-    script = """
-import psutil
-with track(config, "train") as tracker:
-    tracker.metrics(1, {"reward": 0.5})
-    (service,) = psutil.Process().children()
-    service.kill()
-    for step in range(2, 200):
-        tracker.metrics(step, {"reward": 0.5})
-    tracker.finish(read_record(config.folder("train")))
-print("trained")
-"""
-    done = python(PRELUDE + script)
-    assert done.stdout == "trained\n"
-    assert done.stderr.count("W&B stopped logging this stage") == 1
+def test_a_failed_training_is_marked_so_and_its_resumption_leaves_one_whole_curve(run, stages):
+    stages.interrupt(12)
+    (logged,) = offline_runs(run)
+    assert (logged.curve, logged.exit_code) == (stages.curve[:12], 1)
+    assert len(logged.table("samples")) == 1
+
+    stages.finish("train")
+    (logged,) = offline_runs(run)
+    assert (logged.curve, logged.exit_code) == (stages.curve, 0)
+
+
+def test_another_training_is_another_run_without_the_earlier_scores(run, stages):
+    stages.finish("evaluate")
+    (file,) = run.rglob("*.wandb")
+    content = file.read_bytes()
+    stages.train_again()
+
+    assert file.read_bytes() == content
+    (later,) = (logged for logged in offline_runs(run) if logged.folder != file.parent)
+    assert later.curve == [(1, 0.5)]
+    assert later.history[0]["validation_reward"] == 0.25
+    assert "rollout/small/drgrpo" in later.summary
+    assert not [name for name in later.summary if name.startswith(("gain", "completions", "plots"))]
+
+
+def test_training_outlives_a_frozen_wandb_and_still_gets_its_run(run, stages, made_up, monkeypatch):
+    monkeypatch.setattr(process, "PATIENCE_SECONDS", 2)
+    with track(made_up.config, "train") as tracker:
+        tracker._request.patience_seconds = 20  # for the sender that takes over
+        stages.steps(tracker, 2)
+        wait_for(lambda: list(run.rglob("*.table.json")))
+        (sender,) = (c for c in psutil.Process().children() if "tracking" in "".join(c.cmdline()))
+        (core,) = sender.children()
+        core.suspend()
+        try:
+            for step in range(3, 50):  # more than any pipe holds
+                tracker.metrics(step, {"x" * 100_000: 0.5})
+            assert sender.status() != psutil.STATUS_ZOMBIE, "the steps waited for it"
+            tracker.finish(read_record(run / "train"))
+        finally:
+            core.kill()
+    (logged,) = offline_runs(run)
+    assert logged.curve == stages.curve
+
+
+def test_a_rewards_forked_worker_does_not_hold_up_the_end(made_up):
+    with track(made_up.config, "train") as tracker:
+        tracker.metrics(0, {"validation_accuracy": 0.5})
+        if (worker := os.fork()) == 0:
+            time.sleep(100)
+            os._exit(0)
+    assert os.waitpid(worker, os.WNOHANG) == (0, 0)
+    os.kill(worker, signal.SIGKILL)
+    os.waitpid(worker, 0)
 
 
 @pytest.mark.parametrize(
-    ("mode", "variables"),
-    [("disabled", {}), ("auto", {"WANDB_MODE": "disabled"}), ("auto", {"RANK": "1"})],
+    ("stage", "mode", "variables"),
+    [
+        ("train", "disabled", {"WANDB_PROJECT": "team/grpo"}),
+        ("train", "auto", {"WANDB_MODE": "disabled"}),
+        ("train", "auto", {"RANK": "1"}),
+        *((stage, "auto", {}) for stage in STAGE_ORDER[: STAGE_ORDER.index("train")]),
+    ],
 )
-def test_tracking_that_is_off_starts_nothing(made_up, monkeypatch, mode, variables):
+def test_a_stage_that_need_not_talk_to_wandb_starts_nothing(monkeypatch, stage, mode, variables):
     started = []
-    monkeypatch.setattr("drgrpo.tracking.live.WandbTracker._start", started.append)
-    monkeypatch.delenv("WANDB_MODE", raising=False)
+    monkeypatch.setattr("drgrpo.tracking.live.SenderProcess", started.append)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with track(Config(wandb={"mode": mode}), "train") as tracker:
-        tracker.metrics(1, {"reward": 0.5})
+    with track(Config(wandb={"mode": mode}), stage) as tracker:
+        tracker.finish(None)
     assert not started
+
+
+def test_no_stage_imports_wandb(python):
+    script = (
+        "import sys, drgrpo.tracking.live, drgrpo.tracking.publish; print('wandb' in sys.modules)"
+    )
+    assert python(script).stdout == "False\n"
 
 
 def test_two_runs_of_one_name_get_their_own_groups(tmp_path):

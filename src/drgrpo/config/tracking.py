@@ -32,9 +32,11 @@ def destination(settings: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {}
     for key, variable in VARIABLES.items():
         name = chosen[key] = os.environ.get(variable) or settings[key]
-        source = VARIABLES if os.environ.get(variable) else SETTINGS
-        if fault := _fault(name, source):
-            raise UserError(f"{source[key]}={name!r}: {fault}")
+        if fault := _fault(name, VARIABLES):
+            # A refused setting gets this far only from an old record, which cannot be changed.
+            if not os.environ.get(variable):
+                raise UserError(f"{SETTINGS[key]}={name!r} needs {variable} in its place: {fault}")
+            raise UserError(f"{variable}={name!r}: {fault}")
     return chosen
 
 

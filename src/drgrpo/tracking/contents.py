@@ -1,120 +1,136 @@
-"""What one stage sends to W&B. It all comes from the stage's files, so it can be sent again."""
+"""What a run's W&B run shows. It all comes from the run's files, so it can be sent again."""
 
-import json
-import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from drgrpo.records.files import read_rows, write_atomically
-from drgrpo.records.record import RECORD, Record, read_record
-from drgrpo.tracking.client import PATIENCE_SECONDS, Workspace
+from drgrpo.errors import UserError
+from drgrpo.records.files import digest, read_rows, sha256
+from drgrpo.records.record import RECORD, Record, current_records
 
-if TYPE_CHECKING:
-    from wandb import Run
+Row = dict[str, Any]
+USED = {"prepare_data": "data", "build_kernels": "kernels"}
+PROVENANCE = {"code", "command", "versions", "hardware", "model_revision", "settings", "seal"}
+# A stage may be rerun with other settings in these groups, and the training stays.
+LATER_SETTINGS = {"evaluate": "evaluation", "time_baseline": "bench", "time_fused": "bench"}
 
-ARTIFACT_TYPES = {"prepare_data": "data", "build_kernels": "kernels", "train": "model"}
-SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
-SLOW_SECONDS = 4
+
+def training_id(config: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]]) -> str:
+    """Tells one training from another by its first step, from that step on.
+
+    A resumed training reports the step again as it was. No other one takes exactly as long over it.
+    """
+    first = next((row for row in metrics if row["step"] > 0), None)
+    if first is None:
+        return "untrained"
+    settings = [config[name] for name in ("model", "steps", "seed")]
+    return digest([*settings, first.get("seconds"), first.get("reward")])[:12]
 
 
-class StageRun:
-    def __init__(self, run: "Run", folder: Path) -> None:
-        self.run = run
+class Contents:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.workspace = Workspace(folder.parent)
-        self.last_step = -1
-        self.slow = False
-        # W&B drops what is logged to an earlier `step=`, so curves follow a step of our own.
-        run.define_metric("step")
-        run.define_metric("*", step_metric="step")
+        self.records = _belonging(folder)
+        self.metrics = self._rows("train", "metrics.jsonl")
 
-    def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        self.run.log({**values, "step": step})
-        self.last_step = step
+    @property
+    def training(self) -> str:
+        return training_id(self.config, self.metrics)
 
-    def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        # A table waits for the server. Once that is slow, the samples go up at the end instead.
-        if rows and not self.slow:
-            table, start = _table(rows), time.monotonic()
-            self.run.log({name: table, "step": step})
-            self.slow = not self.run.offline and time.monotonic() - start > SLOW_SECONDS
+    @property
+    def latest(self) -> Record:
+        return max(reversed(self.records.values()), key=lambda record: record.finished)
 
-    def finish(self, record: Record) -> None:
-        for row in read_rows(self.folder / "metrics.jsonl"):
-            if row["step"] > self.last_step:
-                self.metrics(row["step"], row)
-        self._log_record(record)
-        online = not self.run.offline
-        linked = online and self._log_artifacts(record)
-        self.run.finish()
-        if linked:
-            write_atomically(self.workspace.receipt(record.stage, record.seal), self.run.path)
-
-    def _log_record(self, record: Record) -> None:
-        import wandb
-
-        provenance = {"code", "command", "versions", "hardware", "model_revision", "seal"}
-        self.run.config.update({"provenance": record.model_dump(include=provenance)})
-        self.run.summary.update(
-            {f"{f.measure}/{f.workload}/{f.system}": f.value for f in record.figures}
-            | {"stage_seconds": record.seconds, "skipped": record.skipped}
-            | {key: value for key, value in record.details.items() if not _is_table(value)}
-        )
-        tables = {key: value for key, value in record.details.items() if _is_table(value)}
-        tables["figures"] = [figure.model_dump() for figure in record.figures]
-        for name, file in (("all_samples", "samples"), ("before", "before"), ("after", "after")):
-            tables[f"completions/{name}"] = read_rows(self.folder / f"{file}.jsonl")
-        media: dict[str, Any] = {name: _table(rows) for name, rows in tables.items() if rows}
-        for name in record.outputs:
-            if name.endswith(".png") and (self.folder / name).exists():
-                media[f"plots/{Path(name).stem}"] = wandb.Image(str(self.folder / name))
-        if media:
-            self.run.log(media)
-
-    def _log_artifacts(self, record: Record) -> bool:
-        """Online only: offline, lineage raises and the model would be copied for nothing.
-
-        Returns whether every stage that this one read could be linked.
-        """
-        import wandb
-
-        receipts = {
-            stage: self.workspace.receipt(stage, read_record(self.folder.parent / stage).seal)
-            for stage in record.upstream
+    @property
+    def config(self) -> Row:
+        config = dict(self.records.get("train", self.latest).config)
+        for stage, group in LATER_SETTINGS.items():
+            if stage in self.records:
+                config[group] = self.records[stage].config[group]
+        provenance = {
+            stage: record.model_dump(include=PROVENANCE) for stage, record in self.records.items()
         }
-        for stage, receipt in receipts.items():
-            if receipt.exists():
-                self.run.use_artifact(f"{self.workspace.group}-{stage}:{receipt.name}")
+        return config | {"provenance": provenance}
 
-        artifact = wandb.Artifact(
-            f"{self.workspace.group}-{record.stage}",
-            type=ARTIFACT_TYPES.get(record.stage, "results"),
-            metadata={"commit": record.code.label, "seal": record.seal},
-        )
-        names = [RECORD, *record.outputs]
-        for name in names:
-            path = str(self.folder / name)
-            artifact.add_file(path, name=name, policy="immutable", skip_cache=True)
-        alias = self.workspace.receipt(record.stage, record.seal).name
-        size = sum((self.folder / name).stat().st_size for name in names)
-        self.run.log_artifact(artifact, aliases=["latest", alias]).wait(
-            timeout=PATIENCE_SECONDS + int(size / SLOWEST_UPLOAD_BYTES_PER_SECOND)
-        )
-        return all(receipt.exists() for receipt in receipts.values())
+    def summary(self) -> Row:
+        """Of a figure measured twice the first counts, as in headline.csv."""
+        summary: Row = {}
+        for stage, record in self.records.items():
+            for figure in record.figures:
+                name = f"{figure.measure}/{figure.workload}/{figure.system}"
+                summary.setdefault(name, figure.value)
+            for name, value in record.details.items():
+                if not _is_table(value) and value not in ([], {}):
+                    summary[f"{stage}/{name}" if name in summary else name] = value
+            summary[f"stage_seconds/{stage}"] = record.seconds
+            if record.skipped:
+                summary[f"skipped/{stage}"] = record.skipped
+        return summary
+
+    def tables(self) -> dict[str, list[Row]]:
+        """Rows that several stages keep under one name, such as the ladder's, make one table."""
+        tables: dict[str, list[Row]] = defaultdict(list)
+        tables["samples"] = self._rows("train", "samples.jsonl")
+        before, after = (self._rows("evaluate", f"{name}.jsonl") for name in ("before", "after"))
+        tables["completions"] = list(map(_side_by_side, before, after))
+        for record in self.records.values():
+            tables["figures"] += _figures(record)
+            for name, value in record.details.items():
+                if _is_table(value):
+                    tables[name] += value
+        return {name: rows for name, rows in tables.items() if rows}
+
+    def files(self) -> dict[str, Path]:
+        """The plots and the report."""
+        files: dict[str, Path] = {}
+        for stage, record in self.records.items():
+            for path in map((self.folder / stage).joinpath, record.outputs):
+                name = {".png": f"plots/{path.stem}", ".html": path.stem}.get(path.suffix)
+                if name and path.exists():
+                    files[f"{name}_{stage}" if name in files else name] = path
+        return files
+
+    def _rows(self, stage: str, name: str) -> list[Row]:
+        return read_rows(self.folder / stage / name) if stage in self.records else []
+
+
+def _belonging(folder: Path) -> dict[str, Record]:
+    """Beside a training, data and kernels that nothing read were made for another one."""
+    records = current_records(folder)
+    if not records:
+        raise UserError(f"{folder} holds no up-to-date result: run its stages again.")
+    read = {entry for record in records.values() for entry in record.inputs.items()}
+    return {
+        stage: record
+        for stage, record in records.items()
+        if stage not in USED
+        or "train" not in records
+        or (f"{stage}/{RECORD}", sha256(folder / stage / RECORD)) in read
+    }
+
+
+def _side_by_side(before: Row, after: Row) -> Row:
+    row = {"question": before["question"], "answer": before["answer"]}
+    row |= {"before": before["completion"], "after": after["completion"]}
+    for name in ("lenient", "strict", "tokens", "finished"):
+        row |= {f"before_{name}": before[name], f"after_{name}": after[name]}
+    return row
+
+
+def _figures(record: Record) -> list[Row]:
+    return [
+        figure.model_dump(exclude={"samples"})
+        | {
+            "min": min(figure.samples, default=None),
+            "max": max(figure.samples, default=None),
+            "repeats": len(figure.samples) or None,
+            "gpu": record.hardware.gpu,
+            "stage": record.stage,
+        }
+        for figure in record.figures
+    ]
 
 
 def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
-
-
-def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
-    import wandb
-
-    columns: list[Any] = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
-    return wandb.Table(columns=columns, data=cells, allow_mixed_types=True)
-
-
-def _cell(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | dict) else value

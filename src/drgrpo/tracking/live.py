@@ -1,80 +1,82 @@
-"""A stage's live W&B run. No fault in W&B ever reaches the stage."""
+"""A stage's part in the run's one W&B run. No fault in W&B ever reaches the stage."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from drgrpo.config import Config
+from drgrpo.config.tracking import destination
 from drgrpo.records.record import Record
-from drgrpo.tracking.client import Workspace, explain, log_in
-from drgrpo.tracking.contents import StageRun
+from drgrpo.tracking.process import Request, SenderProcess
 
 log = logging.getLogger(__name__)
 
+# These send all that the run's folder holds by then. No other stage starts W&B.
+SENDING_STAGES = ("train", "evaluate", "report", "sweep", "ablation")
+
 
 class WandbTracker:
-    """Starts W&B at the first thing logged, so that it never runs beside a timing."""
-
-    def __init__(self, config: Config, stage: str) -> None:
-        self._config = config
-        self._stage = stage
-        self._workspace = Workspace(config.folder(stage).parent)
-        self._run: StageRun | None = None
-        self._stopped = (
-            "disabled" in (config.wandb.mode, os.environ.get("WANDB_MODE"))
-            or os.environ.get("RANK", "0") != "0"
-        )
+    def __init__(self, request: Request | None) -> None:
+        self._request = request
+        self._sender = self._start()
+        self._sent = False
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        self._send(lambda run: run.metrics(step, values))
+        self._send("metrics", {**values, "step": step})
 
     def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._send(lambda run: run.table(name, step, rows))
+        self._send("table", name, [{"step": step, **row} for row in rows])
 
     def finish(self, record: Record) -> None:
-        self._send(lambda run: run.finish(record))
-        self._stopped = True
+        """Call it once the stage's files and `record` are in place: they are read from there."""
+        self._send("finish")
+        if self._sender is not None and self._sender.end() and not self._sender.got_to_finish:
+            # An outage ended it earlier, and may be over. The files hold all that it missed.
+            self._sender = self._start()
+            self._send("finish")
+        self.close()
 
     def close(self) -> None:
-        """Marks a run that was never finished as failed."""
-        if self._run is not None:
-            with suppress(Exception):
-                self._run.run.finish(exit_code=1)
+        sender, self._sender = self._sender, None
+        if sender is not None and (fault := sender.end(wait=self._sent)) and self._sent:
+            _warn(fault)
 
-    def _send(self, action: Callable[[StageRun], None]) -> None:
-        if self._stopped:
-            return
+    def _start(self) -> SenderProcess | None:
         try:
-            with self._workspace.session():
-                self._run = self._run or self._start()
-                action(self._run)
-        except Exception as error:
-            self._stopped = True
-            _warn("stopped logging this stage", error)
+            return SenderProcess(self._request) if self._request else None
+        except OSError as error:
+            _warn(f"could not start ({error})")
+            return None
 
-    def _start(self) -> StageRun:
-        folder, settings = self._config.folder(self._stage), self._config.model_dump(mode="json")
-        if self._config.wandb.mode == "auto" and os.environ.get("WANDB_MODE") != "offline":
-            try:
-                if log_in():
-                    run = self._workspace.start(settings, self._stage, "online")
-                    log.info("W&B: %s", run.url)
-                    return StageRun(run, folder)
-            except Exception as error:
-                _warn("logs offline", error)
-        return StageRun(self._workspace.start(settings, self._stage, "offline"), folder)
+    def _send(self, *message: Any) -> None:
+        if self._sender is not None:
+            self._sender.send(message)
+            self._sent = True
 
 
 @contextmanager
 def track(config: Config, stage: str) -> Iterator[WandbTracker]:
-    tracker = WandbTracker(config, stage)
+    tracker = WandbTracker(_request(config, stage))
     try:
         yield tracker
     finally:
         tracker.close()
 
 
-def _warn(what: str, error: Exception) -> None:
-    log.warning("W&B %s (%s). Nothing is lost: `publish` uploads it later.", what, explain(error))
+def _request(config: Config, stage: str) -> Request | None:
+    modes = (config.wandb.mode, os.environ.get("WANDB_MODE"))
+    if "disabled" in modes:
+        return None
+    settings = config.model_dump(mode="json")
+    # In every stage, so that the first one refuses a name that W&B would.
+    place = destination(settings["wandb"])
+    if stage not in SENDING_STAGES or os.environ.get("RANK", "0") != "0":
+        return None
+    folder = str(config.folder(stage).parent.resolve())
+    return Request(folder, settings, place, "offline" if "offline" in modes else "auto")
+
+
+def _warn(fault: str) -> None:
+    log.warning("W&B is not up to date: %s. Nothing is lost: `publish` uploads it later.", fault)
