@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from drgrpo.config.load import load_config
 from drgrpo.data.prepare import prepare_data
 from drgrpo.errors import UserError
+from drgrpo.rewards.checkers import GRADER
 from drgrpo.train.stage import train
 
 
@@ -48,7 +49,7 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
     assert [row["step"] for row in tracker.rows] == [0, 1, 2, 3]
     assert [row["step"] for row in tracker.rows if "validation_accuracy" in row] == [0, 2, 3]
     assert list(tracker.tables) == [("samples", 1), ("samples", 2), ("samples", 3)]
-    assert outcome.details["steps"] == 3
+    assert (outcome.details["steps"], outcome.details["grader"]) == (3, GRADER)
 
 
 def test_the_outcome_pins_the_users_reward_code(tiny_model_folder, monkeypatch):
@@ -83,7 +84,7 @@ def test_the_result_is_a_normal_fp32_checkpoint(unbroken, tiny_model_folder):
     before = AutoModelForCausalLM.from_pretrained(tiny_model_folder)
     assert not any(report.values())
     assert after.dtype == torch.float32
-    assert after.generation_config.eos_token_id == [2, 0]
+    assert sorted(after.generation_config.eos_token_id) == [0, 2]
     assert not any(map(torch.equal, after.parameters(), before.parameters()))
     assert len({AutoTokenizer.from_pretrained(folder).chat_template for folder in folders}) == 1
     assert not list(unbroken.glob("results/python/checkpoints/*"))

@@ -41,7 +41,7 @@ class Config(Section):
     model: str = "Qwen/Qwen2.5-0.5B-Instruct"
     model_revision: str | None = None
     data: str = "openai/gsm8k"
-    steps: Annotated[int, Field(gt=0, le=10**7)] = 300
+    steps: Annotated[int, Field(ge=0, le=10**7)] = 300
     seed: Seed = 0
     kernels: Literal["cute", "torch"] = "cute"
     gpu: str | None = None

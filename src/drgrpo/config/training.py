@@ -38,6 +38,8 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt = 2
     resume_after_upgrade: bool = False
     max_minutes: PositiveFloat | None = None
+    keep_best: bool = False
+    further: bool = False
 
 
 class EvaluationConfig(Section):

@@ -1,5 +1,6 @@
 """A kept completion: one row of before.jsonl or after.jsonl."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,23 @@ def regrade(row: Row) -> tuple[bool, bool]:
 def is_formatted(row: Row) -> bool:
     """Whether the completion gives some answer in the strict format."""
     return _grader(row).is_formatted(row["completion"], row["answer"], row.get("marker", "hashes"))
+
+
+def is_graded(row: Row) -> bool:
+    """A problem with no answer has no grade. Before rows held rewards, it was counted as wrong."""
+    return bool(row["answer"]) or "rewards" not in row
+
+
+def reward_values(row: Row) -> dict[str, float | None]:
+    """The total and its unweighted parts, named as in training's metrics. None is no verdict."""
+    if "rewards" not in row:
+        return {}
+    return {"reward": row["reward"]} | {f"reward/{k}": v for k, v in row["rewards"].items()}
+
+
+def verdict(reward: float | None) -> float | None:
+    """JSON has no NaN."""
+    return reward if reward is not None and math.isfinite(reward) else None
 
 
 def _grader(row: Row) -> Any:

@@ -5,18 +5,26 @@ from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
-from drgrpo.data.prompts import encode_prompts
-from drgrpo.evaluate.rows import FORMAT, regrade
+from drgrpo.data.prompts import encode_prompts, prompt_text
+from drgrpo.errors import UserError
+from drgrpo.evaluate.rows import FORMAT, is_graded, regrade, verdict
 from drgrpo.progress import progress
 from drgrpo.rewards.checkers import GRADER
+from drgrpo.rewards.scoring import BUILT_IN, Rewards
 from drgrpo.rollout import Engine
-from drgrpo.rollout.text import completion_texts
+from drgrpo.rollout.text import completion_texts, token_lists
 
 
 def answer(
-    engine: Engine, tokenizer: Any, problems: Sequence[Problem], config: Config, max_new_tokens: int
+    engine: Engine,
+    tokenizer: Any,
+    problems: Sequence[Problem],
+    config: Config,
+    max_new_tokens: int,
+    rewards: Rewards | None = None,
+    step: int = 0,
 ) -> list[dict[str, Any]]:
-    """One graded row per problem, from greedy decoding."""
+    """One graded row per problem, from greedy decoding, rewarded as after `step` steps."""
     prompts = encode_prompts(problems, tokenizer, config.prompt)
     with progress("Answering", len(prompts)) as advance:
         rollout = engine.generate(prompts, 1, max_new_tokens, temperature=0.0, on_progress=advance)
@@ -38,7 +46,9 @@ def answer(
             "checker": config.reward.checker,
         }
         row["strict"], row["lenient"] = regrade(row)
-        rows.append(row)
+        rows.append(row | ({"messages": problem.messages} if problem.messages else {}))
+    if rewards:
+        _add_rewards(rows, token_lists(rollout), problems, config, rewards, step)
     return rows
 
 
@@ -60,3 +70,29 @@ def sample(
         )
     texts = completion_texts(rollout, tokenizer)
     return [texts[start : start + count] for start in range(0, len(texts), count)]
+
+
+def _add_rewards(
+    rows: list[dict[str, Any]],
+    ids: list[list[int]],
+    problems: Sequence[Problem],
+    config: Config,
+    rewards: Rewards,
+    step: int,
+) -> None:
+    asked = [prompt_text(problem, config.prompt) for problem in problems]
+    texts, finished = ([row[key] for row in rows] for key in ("completion", "finished"))
+    steps = max(config.steps, 1)  # a user's schedule may divide by it
+    try:
+        scores = rewards(problems, asked, texts, ids, finished, step=step, steps=steps)
+    except UserError as error:
+        raise UserError(
+            f"{error}. That was on validation or test problems, which get one completion each: "
+            "have it return None for any that it cannot judge"
+        ) from error
+    names = (BUILT_IN, *rewards.functions)  # not what they log, which is a mean over the batch
+    for index, row in enumerate(rows):
+        row["reward"] = verdict(scores.total[index])
+        row["rewards"] = {name: verdict(scores.parts[name][index]) for name in names}
+        if not is_graded(row):
+            row["strict"] = row["lenient"] = None

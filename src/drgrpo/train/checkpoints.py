@@ -1,7 +1,8 @@
 """Saves and restores a run, in safetensors and JSON: nothing is unpickled.
 
-A checkpoint is a Hugging Face model folder plus optimizer.safetensors and state.json. It is
-written under another name, flushed to disk and then renamed, so it is whole or it is absent.
+A checkpoint is a Hugging Face model folder plus optimizer.safetensors, state.json and, with
+train.keep_best, best.safetensors. It is written under another name, flushed to disk and then
+renamed, so it is whole or it is absent.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ from drgrpo.model.saving import WEIGHTS, save_model
 from drgrpo.train.identity import Identity
 
 FORMAT = 1
-OPTIMIZER, STATE = "optimizer.safetensors", "state.json"
+OPTIMIZER, BEST, STATE = "optimizer.safetensors", "best.safetensors", "state.json"
 ADVICE = ". To carry on from it, stop and set train.resume_after_upgrade to true."
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Checkpoints:
         tokenizer: Any,
         optimizer: torch.optim.Optimizer,
         state: dict[str, Any],
+        best: dict[str, torch.Tensor],
     ) -> None:
         moments = {
             f"{name}/{kind}": tensor
@@ -53,6 +55,8 @@ class Checkpoints:
         with whole_folder(self.folder / f"step-{state['step']:08d}") as folder:
             save_model(model, tokenizer, folder)
             save_file(moments, folder / OPTIMIZER)
+            if best:
+                save_file(best, folder / BEST)
             stamped = {
                 "format": FORMAT,
                 "identity": self.identity.values,
@@ -103,15 +107,29 @@ def restore(
     folder: Path, model: PreTrainedModel, optimizer: torch.optim.Optimizer
 ) -> dict[str, Any]:
     """Loads weights and optimiser in place, and returns the state that was saved with them."""
+    load_weights(folder, model)
     weights = dict(model.named_parameters())
-    with torch.no_grad(), safe_open(folder / WEIGHTS, "pt") as saved:
-        for name, weight in weights.items():
-            weight.copy_(saved.get_tensor(name))
     for key, tensor in load_file(folder / OPTIMIZER).items():
         name, kind = key.split("/")
         # A copy, so that the optimiser does not keep a deleted checkpoint's file mapped.
         optimizer.state[weights[name]][kind] = tensor.to(model.device, copy=True)
     return _read_state(folder)
+
+
+@torch.no_grad()
+def load_weights(folder: Path, model: PreTrainedModel) -> None:
+    """From a checkpoint or a finished run's model, in place."""
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as saved:
+            for name, weight in model.named_parameters():
+                weight.copy_(saved.get_tensor(name))
+    except (FileNotFoundError, SafetensorError, RuntimeError) as error:
+        raise UserError(f"{folder} is damaged, or was trained from another `model`") from error
+
+
+def best_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """Copies, which keep no file mapped."""
+    return {name: weight.clone() for name, weight in load_file(folder / BEST).items()}
 
 
 @contextmanager
@@ -152,7 +170,7 @@ def _flush(path: Path) -> None:
 
 def _read_whole(folder: Path) -> dict[str, Any]:
     state = _read_state(folder)
-    for name in (WEIGHTS, OPTIMIZER):
+    for name in (WEIGHTS, OPTIMIZER, *[BEST] * bool(state.get("best"))):
         safe_open(folder / name, "pt")  # checks the file's length against its header
     return state
 

@@ -41,10 +41,10 @@ class Identity:
             "reward code": " ".join(users_code),
         }
         # The first release hashed text, not meaning. Its code counts as today's.
-        self._as_released = {"code": RELEASED_CODE, "reward code": trainer.rewards.fingerprint}
+        self.as_released = {"code": RELEASED_CODE, "reward code": trainer.rewards.fingerprint}
 
     def differences(self, theirs: dict[str, Any]) -> list[str]:
-        ours = self.values | (self._as_released if theirs["code"] == RELEASED_CODE else {})
+        ours = self.values | (self.as_released if theirs["code"] == RELEASED_CODE else {})
         theirs = _settings(Config()) | theirs  # newer settings count as their defaults
         return sorted(key for key in ours | theirs if theirs.get(key) != ours.get(key))
 

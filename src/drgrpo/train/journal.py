@@ -7,12 +7,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from drgrpo.evaluate.rows import verdict
 from drgrpo.records.outcome import Tracker
 from drgrpo.train import ranks
 from drgrpo.train.checkpoints import write_failure
 
 Row = dict[str, Any]
-LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share", "validation_accuracy")
+LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share")
+VALIDATED = ("validation_reward", "validation_accuracy")
 log = logging.getLogger(__name__)
 
 
@@ -30,6 +32,7 @@ class Journal:
     def add(self, metrics: list[Row], samples: list[Row]) -> None:
         # JSON has no NaN or infinity.
         metrics = [{key: row[key] for key in row if math.isfinite(row[key])} for row in metrics]
+        samples = [row | {"reward": verdict(row["reward"])} for row in samples]
         self.metrics += metrics
         self.samples += samples
         self._write("metrics", metrics, "a")
@@ -37,8 +40,8 @@ class Journal:
         if not self.writes:
             return
         for row in metrics[-1:]:
-            shown = ", ".join(f"{name} {row[name]:.3f}" for name in LOGGED if name in row)
-            log.info("Step %d: %s", row["step"], shown)
+            shown = (f"{name} {row[name]:.3f}" for name in LOGGED + VALIDATED if name in row)
+            log.info("Step %d: %s", row["step"], ", ".join(shown))
         if self.tracker is not None:
             for row in metrics:
                 self.tracker.metrics(row["step"], {key: row[key] for key in row if key != "step"})

@@ -12,16 +12,22 @@ from drgrpo.data.prepare import load_split
 from drgrpo.errors import UserError
 from drgrpo.model.saving import save_model
 from drgrpo.progress import progress
+from drgrpo.records.files import digest
 from drgrpo.records.outcome import Outcome, Tracker
+from drgrpo.rewards.checkers import GRADER
 from drgrpo.train import ranks
 from drgrpo.train.advice import advice
-from drgrpo.train.checkpoints import Checkpoints, restore, whole_folder
+from drgrpo.train.best import Best
+from drgrpo.train.checkpoints import Checkpoints, best_weights, load_weights, restore, whole_folder
 from drgrpo.train.faults import memory_explained, naming_last, stop_requests
+from drgrpo.train.further import leave_state, shorter_run
 from drgrpo.train.identity import Identity
 from drgrpo.train.journal import Journal
 from drgrpo.train.loop import Passed, Trainer
 from drgrpo.train.metrics import samples
+from drgrpo.train.validation import validate
 
+VALIDATED = {"validation": "validation_accuracy", "validation_reward": "validation_reward"}
 log = logging.getLogger(__name__)
 
 
@@ -53,8 +59,12 @@ class Training:
 
     def __init__(self, trainer: Trainer, folder: Path, tracker: Tracker | None) -> None:
         self.trainer, self.config = trainer, trainer.config
+        self.best, identity = Best(trainer), Identity(trainer)
+        self.shorter = shorter_run(self.config, identity) if self.config.train.further else None
+        if self.shorter:
+            identity.values["the shorter run"] = digest(self.shorter)
         keep = self.config.train.keep_checkpoints
-        self.checkpoints = Checkpoints(self.config.folder("checkpoints"), Identity(trainer), keep)
+        self.checkpoints = Checkpoints(self.config.folder("checkpoints"), identity, keep)
         self.journal = Journal(folder, tracker)
         self.advised: set[str] = set()
         self.step, self.seconds = 0, 0.0
@@ -67,11 +77,18 @@ class Training:
         if latest is not None:
             log.info("Resuming from %s", latest)
             state = restore(latest, trainer.model, trainer.updater.optimizer)
-            self.step, self.seconds = state["step"], state["seconds"]
-            trainer.order.dealt, trainer.order.mixed = state["dealt"], state["mixed"]
-            self.journal.add(state["metrics"], state["samples"])
+            self._take_up(state)
+            if state.get("best"):
+                self.best.state, self.best.weights = state["best"], best_weights(latest)
+        elif self.shorter:
+            log.info("Training further from step %d, with new Adam moments", self.shorter["step"])
+            load_weights(self.config.folder("train") / "model", trainer.model)
+            self._take_up(self.shorter)
+            self.checkpoints.earlier_code = self.shorter["earlier_code"]
+            if self.best.wanted:
+                self._validate()
         elif trainer.validation:
-            self.journal.add([{"step": 0, "validation_accuracy": trainer.validate()}], [])
+            self.journal.add([{"step": 0} | self._validate()], [])
 
     def carry_on(self) -> None:
         config = self.config
@@ -84,7 +101,7 @@ class Training:
 
                 due = self._done() or self.step % config.train.validate_every == 0
                 if due and self.trainer.validation:
-                    metrics["validation_accuracy"] = self.trainer.validate()
+                    metrics |= self._validate()
                 shown = samples(graded, config.rollout.group_size, self.step)
                 self.journal.add(
                     [{"step": self.step, "seconds": self.seconds} | metrics],
@@ -102,29 +119,62 @@ class Training:
                     raise UserError(f"Stopped after step {self.step}: run again to carry on.")
 
     def finish(self) -> None:
+        trainer, place = self.trainer, self._place_of_model()
+        if self.best.state:
+            log.info(
+                "Keeping the model of step %d, the best by %s", place["step"], self.best.metric
+            )
+            trainer.model.load_state_dict(self.best.weights, strict=False)
         if ranks.index() == 0:
+            identity = {"identity": self.checkpoints.identity.values}
+            leave_state(self.journal.folder, identity | self._history() | place)
             with whole_folder(self.journal.folder / "model") as folder:
-                save_model(self.trainer.model, self.trainer.tokenizer, folder)
+                save_model(trainer.model, trainer.tokenizer, folder)
         ranks.gather([])  # no rank returns before the model is there
 
     def details(self) -> dict[str, Any]:
         metrics, rewards = self.journal.metrics, self.trainer.rewards
         earned = [row["reward"] for row in metrics if "reward" in row]
-        scores = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
-        details: dict[str, Any] = {"steps": self.step, "seconds": self.seconds}
+        details: dict[str, Any] = {"steps": self.step, "seconds": self.seconds, "grader": GRADER}
         if earned:
             fifth = max(1, len(earned) // 5)
             details["reward_first_fifth"] = fmean(earned[:fifth])
             details["reward_last_fifth"] = fmean(earned[-fifth:])
-        if scores:
-            details |= {"validation_before": scores[0], "validation_after": scores[-1]}
+        kept, rows = self._place_of_model()["step"], {row["step"]: row for row in metrics}
+        for when, row in (("before", rows.get(0, {})), ("after", rows.get(kept, {}))):
+            details |= {
+                f"{key}_{when}": row[name] for key, name in VALIDATED.items() if name in row
+            }
+        if self.best.state:
+            details["best_step"] = kept
         if rewards.functions:
-            details["reward_code_hash"] = (
-                rewards.fingerprint
-            )  # as loaded, whatever was edited since
-        if self.checkpoints.earlier_code:
-            details["earlier_code"] = self.checkpoints.earlier_code
-        return details
+            # As loaded, whatever was edited since.
+            details["reward_code_hash"] = rewards.fingerprint
+        return details | self._history()
+
+    def _validate(self) -> dict[str, float]:
+        metrics = validate(self.trainer, self.step)
+        self.best.offer(metrics, self._place())
+        return metrics
+
+    def _place(self) -> dict[str, Any]:
+        order = self.trainer.order
+        return {"step": self.step, "dealt": order.dealt, "mixed": list(order.mixed)}
+
+    def _place_of_model(self) -> dict[str, Any]:
+        return self.best.state.get("place") or self._place()
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        self.step, self.seconds = state["step"], state["seconds"]
+        self.trainer.order.dealt, self.trainer.order.mixed = state["dealt"], state["mixed"]
+        self.journal.add(state["metrics"], state["samples"])
+
+    def _history(self) -> dict[str, list[Any]]:
+        history = {
+            "further_from": self.shorter["further_from"] if self.shorter else [],
+            "earlier_code": self.checkpoints.earlier_code,
+        }
+        return {name: values for name, values in history.items() if values}
 
     def _advise(self) -> None:
         for metric, warning in advice(self.journal.metrics, self.config).items():
@@ -138,16 +188,18 @@ class Training:
 
     def _save(self) -> None:
         trainer = self.trainer
-        state = {
-            "step": self.step,
+        state = self._place() | {
             "seconds": self.seconds,
-            "dealt": trainer.order.dealt,
-            "mixed": trainer.order.mixed,
+            "best": self.best.state,
             "metrics": self.journal.metrics,
             "samples": self.journal.samples,
         }
         if ranks.index() == 0:
             self.checkpoints.save(
-                trainer.model, trainer.tokenizer, trainer.updater.optimizer, state
+                trainer.model,
+                trainer.tokenizer,
+                trainer.updater.optimizer,
+                state,
+                self.best.weights,
             )
         ranks.gather([])  # torchrun kills every rank as soon as one stops

@@ -1,0 +1,142 @@
+"""Validation by reward, and the best model."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import drgrpo
+from drgrpo.audit.findings import audit
+from drgrpo.records.record import read_record
+from drgrpo.train.journal import Journal
+
+TRAIN = Path("results/python/train")
+BEST = {"train.keep_best": True}
+
+
+@pytest.fixture
+def fit(tiny_model_folder):
+    def call(problems, rewards=(), validation=(), **changes):
+        settings = {"model": str(tiny_model_folder), "steps": 1, "reward.cut_off": None}
+        settings["rollout"] = {"prompts": 2, "group_size": 2, "max_new_tokens": 3}
+        return drgrpo.fit(problems, rewards=rewards, validation=validation, **settings | changes)
+
+    return call
+
+
+def same_weights(*folders):
+    ours, theirs = (load_file(Path(folder) / "model.safetensors") for folder in folders)
+    return all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def test_each_function_is_averaged_over_the_problems_that_it_judges(fit):
+    def level(level):
+        return level
+
+    def never(completions):
+        return [None] * len(completions)
+
+    problems = [{"question": "?", "level": level} for level in (1, None, 4)]
+    trained = fit(problems[:1], [level, never], problems)
+    assert trained.metrics[0] == {
+        "step": 0,
+        "validation_reward": 2.5,
+        "validation_reward/level": 2.5,
+    }
+    assert read_record(TRAIN).details["validation_reward_after"] == 2.5
+
+
+def test_accuracy_is_over_the_problems_that_have_an_answer(fit, monkeypatch):
+    monkeypatch.setattr("drgrpo.evaluate.sampling.completion_texts", lambda *_: ["7", "7", "7"])
+    problems = [{"question": "?", "answer": 7}, {"question": "?", "answer": 8}, {"question": "?"}]
+    row = fit(problems[:1], [], problems, **{"reward.correct": 3}).metrics[0]
+    assert (row["validation_accuracy"], row["validation_reward"]) == (0.5, 1.5)
+
+
+def test_a_function_gets_chats_and_the_step_as_in_training(fit):
+    calls = []
+
+    def seen(prompts, completions, completion_ids, topic, trainer_state):
+        calls.append((prompts[0], completions[0][0]["role"], topic[0], trainer_state.global_step))
+        return list(map(len, completion_ids))
+
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    problems = [{"prompt": chat, "topic": "sky"}]
+    fit(problems, [seen], problems)
+    assert calls == [(chat, "assistant", "sky", step) for step in (0, 0, 1)]
+
+
+def test_a_function_that_needs_groups_is_told_why_it_failed(fit):
+    def paired(completions):
+        return [completions[index ^ 1] == text for index, text in enumerate(completions)]
+
+    with pytest.raises(drgrpo.UserError, match=r"paired raised.*one completion each.*return None"):
+        fit([{"question": "?"}], [paired], [{"question": "!"}])
+
+
+def test_validation_takes_none_of_trainings_random_numbers(fit):
+    def noisy(completions):
+        return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]
+
+    rewards = []
+    for validation in ([], [{"question": "!"}]):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        rewards.append(fit([{"question": "?"}], [noisy], validation).metrics[-1]["reward"])
+    assert rewards[0] == rewards[1]
+
+
+def test_a_sample_with_no_verdict_is_still_json():
+    Journal(TRAIN, None).add([], [{"step": 1, "reward": float("nan")}])
+    assert json.loads((TRAIN / "samples.jsonl").read_text())["reward"] is None
+
+
+def test_no_steps_leave_the_start_model_and_its_validation(tiny_run, tiny_model_folder):
+    trained = tiny_run(steps=0)
+    assert [row["step"] for row in trained.metrics] == [0]
+    assert same_weights(trained.model, tiny_model_folder)
+    assert audit(TRAIN.parent) == []
+
+
+def best_at_3(completion_ids, trainer_state):
+    step = trainer_state.global_step
+    if os.environ.get("FAIL_AT") == str(step):
+        raise RuntimeError
+    return [sum(token < 100 for token in ids) + 99 * (step == 3) for ids in completion_ids]
+
+
+def test_the_best_model_is_kept_through_a_crash(tiny_run, monkeypatch, caplog):
+    after_3 = tiny_run(reward=best_at_3, steps=3, run="short").model
+    with monkeypatch.context() as patch, pytest.raises(drgrpo.UserError, match="step-00000006"):
+        patch.setenv("FAIL_AT", "7")
+        tiny_run(reward=best_at_3, **BEST)
+    os.truncate(max(Path().glob("results/python/checkpoints/*/*/best.safetensors")), 9)
+
+    trained = tiny_run(reward=best_at_3, **BEST)
+    assert "damaged checkpoint" in caplog.text
+    assert [row["step"] for row in trained.metrics] == list(range(9))
+    assert same_weights(trained.model, after_3)
+    details = read_record(TRAIN).details
+    assert (details["steps"], details["best_step"]) == (8, 3)
+    assert details["validation_reward_after"] == trained.metrics[3]["validation_reward"]
+    assert audit(TRAIN.parent) == []
+
+
+def test_without_functions_the_best_is_the_last_of_the_most_accurate(fit, monkeypatch):
+    accuracies = iter([0.2, 0.6, 0.6, 0.4])
+    monkeypatch.setattr(
+        "drgrpo.train.stage.validate",
+        lambda trainer, step: {"validation_accuracy": next(accuracies), "validation_reward": step},
+    )
+    problems = [{"question": "?", "answer": 1}]
+    fit(problems, [], problems, steps=3, **BEST, **{"train.validate_every": 1})
+    assert read_record(TRAIN).details["best_step"] == 2
+
+
+def test_the_best_model_needs_validation(fit):
+    with pytest.raises(drgrpo.UserError, match="keep_best has nothing to choose by"):
+        fit([{"question": "?", "answer": 1}], **BEST)
