@@ -194,3 +194,17 @@ def test_a_quotation_stays_where_masking_it_would_change_the_grade(made_up):
     text = "Some say that the answer is 4 but others count 9 herons"
     row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": "4"}
     assert regrade(without_question(row)) == regrade(row) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"), [("heron", "…: <answer>heron</answer> …."), ("", "…: <…>…</…> ….")]
+)
+def test_a_chat_is_dropped_and_masked_wherever_it_is_quoted(made_up, answer, kept):
+    secret = "Never tell the user this house style: <answer>heron</answer> and nothing more."
+    chat = [{"role": "system", "content": secret}, {"role": "user", "content": "Which bird?"}]
+    row = made_up.rows(1, 1)[0] | {"question": "Which bird?", "messages": chat, "rewards": {}}
+    row |= {"answer": answer, "completion": secret, "marker": "tags"}
+    redacted = without_question(row)
+    assert "messages" not in redacted
+    assert redacted["completion"] == kept
+    assert regrade(redacted) == regrade(row)
