@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from drgrpo.bench import checks
+from drgrpo.bench.floors import Ceilings
 from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import SYSTEMS
@@ -27,8 +28,9 @@ def cudnn_attention_restored():
 
 
 def measure(system, task):
-    timing = Timing(system=system, task=task, settings=BenchConfig(repeats=2))
-    return pkgutil.resolve_name(f"drgrpo.bench.{SYSTEMS[system].prepare}")(timing)()
+    settings = BenchConfig(repeats=2)
+    timing = Timing(system=system, task=task, settings=settings, ceilings=Ceilings(1e15, 1e9))
+    return pkgutil.resolve_name(f"drgrpo.bench.{SYSTEMS[system].function}")(timing)
 
 
 def failed(task, *samples):

@@ -1,10 +1,13 @@
 import json
 import shutil
+import sys
+import time
+from itertools import combinations
 
 import pytest
 
-from drgrpo.bench import floors, ladder, processes, stages
-from drgrpo.bench.systems import BASELINE, FUSED, PEERS, SYSTEMS, selected
+from drgrpo.bench import due, floors, ladder, processes, stages
+from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, selected
 from drgrpo.bench.timing import Result, Task, Timing
 from drgrpo.config import Config
 from drgrpo.config.bench import BenchConfig
@@ -17,8 +20,8 @@ from drgrpo.records.outcome import Figure
 EVERYTHING = BenchConfig(ladder="full", workloads=("small", "wide", "ragged"))
 
 
-def tiny_task(name="small", model=None, group_size=2):
-    return Task(name=name, prompts=[[5, 6], [7]], group_size=group_size, new_tokens=6, model=model)
+def tiny_task(name="small", model=None):
+    return Task(name=name, prompts=[[5, 6], [7]], group_size=2, new_tokens=6, model=model)
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def as_if_on_a_gpu(monkeypatch, tmp_path, tiny_model_folder):
         ladder, "make_task", lambda _, name: tiny_task(name, str(tiny_model_folder))
     )
     monkeypatch.setattr(floors, "measure_ceilings", lambda: floors.Ceilings(1e12, 1e14))
-    monkeypatch.setattr(ladder, "_code_and_machine", lambda: "the same")
+    monkeypatch.setenv(due.DUE, "another-run 0 microbench time_baseline time_fused")
 
 
 @pytest.fixture
@@ -37,6 +40,7 @@ def fake_processes(as_if_on_a_gpu, monkeypatch):
     """Stands in for the processes. It notes what it ran, and gives those named a fault."""
 
     def run(timings, folder):
+        run.calls += 1
         for timing in timings:
             run.timings.append(timing.name)
             figure = Figure.median("rollout", timing.task.name, timing.system, "ms per step", [1.0])
@@ -44,13 +48,13 @@ def fake_processes(as_if_on_a_gpu, monkeypatch):
             (folder / f"{timing.name}.json").write_text(result.model_dump_json())
         return {}
 
-    run.timings, run.faults = [], {}
+    run.timings, run.faults, run.calls = [], {}, 0
     monkeypatch.setattr(processes, "run", run)
     return run
 
 
 def test_no_system_is_measured_by_two_stages():
-    pairs = [pair for stage in (BASELINE, FUSED, PEERS) for pair in selected(stage, EVERYTHING)]
+    pairs = [p for stage in (MICRO, BASELINE, FUSED, PEERS) for p in selected(stage, EVERYTHING)]
     assert len(pairs) == len(set(pairs))
     assert {system for system, _ in pairs} == set(SYSTEMS)
 
@@ -58,26 +62,30 @@ def test_no_system_is_measured_by_two_stages():
 def test_without_a_gpu_a_stage_says_so(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    for stage in (stages.time_baseline, stages.time_fused, stages.compare_peers):
+    for stage in (stages.microbench, stages.time_baseline, stages.time_fused, stages.compare_peers):
         assert stage(Config(), Config().folder("timed")).skipped == "there is no CUDA GPU"
 
 
 def test_a_system_runs_in_its_process_although_its_neighbour_fails(as_if_on_a_gpu, monkeypatch):
     config = Config(bench=BenchConfig(repeats=2))
-    good, broken = ladder.make_timings(config, selected(BASELINE, config.bench))
+    pairs = [("stock_graph", "small"), ("stock_graph", "wide")]
+    good, broken = ladder.make_timings(config, pairs)
     broken.task.model = str(config.folder("train"))
     config.folder("train").mkdir(parents=True)
     with pytest.raises(UserError, match="stock_graph-wide: UserError: Cannot load the model"):
         ladder.measure([broken, good], config.folder("rungs"))
 
     monkeypatch.setattr(processes, "Worker", None)  # the result that was kept is not measured again
+    monkeypatch.setattr(stages, "selected", lambda stage, settings: pairs[:1])
     outcome = stages.time_baseline(
         Config(bench=BenchConfig(repeats=2, workloads=("small",))), Config().folder("time_baseline")
     )
     assert [figure.system for figure in outcome.figures] == ["stock_graph", "floor"]
     assert outcome.details["rungs"][0]["startup_seconds"] > 0
+    assert outcome.details["ceilings"] == {"bytes_per_second": 1e12, "flops_per_second": 1e14}
     saved = json.loads((config.folder(BASELINE) / "stock_graph-small.json").read_text())
     assert saved["figures"][0]["samples"] == outcome.figures[0].samples
+    assert list(saved["seconds"]) == ["imports", "warm", "time", "check", "profile"]
 
 
 def test_ragged_takes_the_trained_model_and_validation_prompts(
@@ -107,7 +115,7 @@ def test_capped_and_tight_are_the_gpu_presets_step_under_two_limits():
     pairs = selected(FUSED, BenchConfig(workloads=["capped", "tight"]))
     assert pairs == [("drgrpo_step", "capped"), ("drgrpo_step", "tight")]
     capped, tight = (ladder.make_task(Config(), name) for _, name in pairs)
-    assert (capped.memory_cap_gib, capped.rows, capped.new_tokens) == (20, 512, 384)
+    assert (capped.memory_cap_gib, capped.rows, capped.new_tokens) == (20, 512, 512)
     assert tight == capped.model_copy(update={"name": "tight", "memory_cap_gib": 14})
 
 
@@ -126,14 +134,12 @@ def test_time_fused_fails_on_a_guards_fault_and_then_measures_only_that_system(f
 
 
 def test_a_stage_takes_a_system_timed_alone_once(fake_processes):
-    config = Config()
+    config = Config(bench=BenchConfig(workloads=("wide",)))
     stages.time_alone(config, ["stock_graph:wide"])
-    stages.time_baseline(config, config.folder("time_baseline"))
-    assert fake_processes.timings == ["stock_graph-wide", "stock_graph-small"]
-    stages.time_baseline(
-        Config(bench=BenchConfig(workloads=("wide",))), Config().folder("time_baseline")
-    )
-    assert fake_processes.timings[2:] == ["stock_graph-wide"]
+    stages.time_baseline(config, config.folder(BASELINE))
+    assert fake_processes.timings == ["stock_graph-wide"]
+    stages.time_baseline(config, config.folder(BASELINE))
+    assert fake_processes.timings == ["stock_graph-wide"] * 2
     assert (config.folder(BASELINE) / "stock_graph-wide.json").exists()
 
 
@@ -141,7 +147,71 @@ def test_a_waiting_result_from_other_code_is_not_used(fake_processes, monkeypatc
     stages.time_alone(Config(), ["stock_graph"])
     monkeypatch.setattr(ladder.fingerprint, "of_code", lambda *entries: "edited")
     stages.time_baseline(Config(), Config().folder("time_baseline"))
-    assert fake_processes.timings == ["stock_graph-small", "stock_graph-wide"] * 2
+    assert fake_processes.timings.count("stock_graph-small") == 2
+
+
+def run_as_snakemake_would(config, names):
+    for name in names:
+        outcome = getattr(stages, name)(config, config.folder(name))
+        (config.folder(name) / "record.json").write_text("")
+        assert len(outcome.figures) == len(selected(name, config.bench))
+
+
+def test_the_first_of_the_stages_that_are_due_measures_for_all(fake_processes):
+    config = Config()
+    for reruns in (1, 2):
+        time.sleep(0.02)
+        due.announce(config, [*stages.TOGETHER, "report"])
+        time.sleep(0.02)
+        run_as_snakemake_would(config, stages.TOGETHER)
+        assert fake_processes.calls == reruns
+        assert len(fake_processes.timings) == reruns * len(set(fake_processes.timings))
+        assert not list(config.folder("rungs").iterdir())
+
+
+def test_no_kernel_is_timed_for_a_later_stage_before_it_is_verified(fake_processes):
+    due.announce(Config(), ["verify_kernels", *stages.TOGETHER])
+    run_as_snakemake_would(Config(), [BASELINE])
+    assert {SYSTEMS[name.partition("-")[0]].stage for name in fake_processes.timings} == {BASELINE}
+
+
+def test_a_fault_found_for_a_later_stage_fails_that_stage_alone(fake_processes):
+    fake_processes.faults["drgrpo-wide"] = ["graph break: a raw launch"]
+    due.announce(Config(), [BASELINE, FUSED])
+    run_as_snakemake_would(Config(), [BASELINE])
+    with pytest.raises(UserError, match="drgrpo-wide: graph break"):
+        run_as_snakemake_would(Config(), [FUSED])
+
+
+STAND_IN = """#!{python}
+import sys, time
+from pathlib import Path
+
+timing, result = map(Path, sys.argv[-2:])
+for phase in ("time", "check", "profile")[: 1 if "step" in timing.name else 3]:
+    timing.with_suffix("." + phase).touch()
+    sys.stdin.readline()
+    started = time.time()
+    time.sleep(0.3 if phase == "check" else 0.1)
+    print(phase, started, time.time(), flush=True)
+result.touch()
+sys.stdin.readline()
+"""
+
+
+def test_only_checks_run_side_by_side_and_after_every_timing(tmp_path, monkeypatch):
+    program = tmp_path / "stand_in"
+    program.write_text(STAND_IN.format(python=sys.executable))
+    program.chmod(0o755)
+    monkeypatch.setattr(processes, "_python", lambda timing: program)
+    monkeypatch.setattr(processes, "_most_processes", lambda: 3)
+    systems = ("stock_graph", "drgrpo_step", "drgrpo")
+    assert not processes.run([Timing(system=s, task=tiny_task()) for s in systems], tmp_path)
+
+    lines = map(str.split, "".join(log.read_text() for log in tmp_path.glob("*.log")).splitlines())
+    turns = sorted((float(start), float(end), phase) for phase, start, end in lines)
+    assert [turn[2] for turn in turns] == ["time"] * 3 + ["check"] * 2 + ["profile"] * 2
+    assert [(a[2], b[2]) for a, b in combinations(turns, 2) if b[0] < a[1]] == [("check", "check")]
 
 
 @pytest.mark.parametrize("name", ["stock", "generate:ragged"])
@@ -162,7 +232,11 @@ def test_absent_peers_are_recorded_with_their_remedy(fake_processes, monkeypatch
     ("free_gib", "most", "sizes"), [(80, 8, [3]), (14, 8, [2, 1]), (80, 2, [2, 1]), (1, 8, [1] * 3)]
 )
 def test_systems_warm_together_only_as_far_as_they_fit(free_gib, most, sizes):
-    timings = [
-        Timing(system="stock_graph", task=tiny_task(group_size=size)) for size in (2, 2, 256)
-    ]
+    timings = [Timing(system="stock_graph", task=tiny_task(n)) for n in ("small", "small", "wide")]
     assert [len(wave) for wave in processes.waves(timings, free_gib, most)] == sizes
+
+
+def test_the_default_runs_systems_warm_in_one_wave_on_an_h200():
+    config = Config(bench=BenchConfig(parallel=16))
+    pairs = [pair for stage in stages.TOGETHER for pair in selected(stage, config.bench)]
+    assert len(list(processes.waves(ladder.make_timings(config, pairs), 130, 16))) == 1

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from drgrpo.bench.plain_step import plain_step
-from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, step_timer
+from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, time_steps
 from drgrpo.bench.timing import Task, Timing
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
@@ -23,9 +23,9 @@ def timing(tiny_model_folder):
     torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-@pytest.mark.parametrize("prepare", [drgrpo_step, plain_step])
-def test_a_step_is_split_into_phases_that_fit_inside_it(prepare, timing):
-    result = prepare(timing)()
+@pytest.mark.parametrize("system", [drgrpo_step, plain_step])
+def test_a_step_is_split_into_phases_that_fit_inside_it(system, timing):
+    result = system(timing)
     figures = {figure.measure: figure.value for figure in result.figures}
     phases = [result.phases[name] for name in ("rollout", "reward", "scoring", "update")]
     assert result.faults == []
@@ -45,14 +45,14 @@ def test_trl_takes_whole_steps_of_full_rows(timing, monkeypatch):
         return mixed_rewards(completions)
 
     monkeypatch.setattr(trl_step, "mixed_rewards", rewards)
-    result = trl_step.trl_step(timing)()
+    result = trl_step.trl_step(timing)
     assert result.faults == []
     assert result.figures[0].measure == "train_step"
     assert seen == [(["8 0 ba", "f g h"], [6] * 4)] * 2
 
 
 def test_a_step_that_learns_nothing_is_a_fault(timing):
-    result = step_timer(timing, "idle", timing.task.load(), lambda seed: {})()
+    result = time_steps(timing, "idle", timing.task.load(), lambda seed: {})
     assert "did not move" in result.faults[0]
 
 

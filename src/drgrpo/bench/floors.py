@@ -8,6 +8,7 @@ import torch
 from drgrpo.bench.timer import graph_microseconds
 from drgrpo.bench.workloads import Workload
 from drgrpo.model.shape import Shape
+from drgrpo.records.outcome import Figure
 
 BF16_BYTES = 2
 
@@ -30,6 +31,10 @@ def measure_ceilings() -> Ceilings:
     a, b = source[: 2 * size**2].view(2, size, size)
     product = min(graph_microseconds(lambda: a @ b.T, repeats=3))
     return Ceilings(2 * source.nbytes / copy * 1e6, 2 * size**3 / product * 1e6)
+
+
+def floor_figure(measure: str, workload: str, value: float, unit: str) -> Figure:
+    return Figure(measure=measure, workload=workload, system="floor", value=value, unit=unit)
 
 
 def matrix_weights(shape: Shape) -> dict[str, int]:
@@ -63,3 +68,10 @@ def update_floor_seconds(config: Any, workload: Workload, ceilings: Ceilings) ->
     completions = workload.rows * workload.new_tokens
     prompts = workload.prompts * workload.prompt_tokens
     return ceilings.seconds(flops=6 * (layers * (prompts + completions) + head * completions))
+
+
+def step_floors(config: Any, workload: Workload, ceilings: Ceilings) -> list[Figure]:
+    update = update_floor_seconds(config, workload, ceilings)
+    rollout = rollout_floor_ms(config, workload, ceilings) * workload.new_tokens / 1e3
+    seconds = {"update": update, "train_step": update + rollout}
+    return [floor_figure(measure, workload.name, value, "s") for measure, value in seconds.items()]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import StaticCache
 
-from drgrpo.bench.rollouts import warm
-from drgrpo.bench.timing import Measure, Sample, Task, Timing, left_padded
+from drgrpo.bench.rollouts import measure
+from drgrpo.bench.timing import Result, Sample, Task, Timing, left_padded
 from drgrpo.integration import use_fused_attention
 from drgrpo.integration.generate import install
 from drgrpo_kernels import attention
@@ -54,37 +54,37 @@ class Generate:
         return [part.to(self.model.device) for part in left_padded(self.task.row_prompts())]
 
 
-def plain(timing: Timing) -> Measure:
-    return _warm(timing, timing.task.load(), resident=False)
+def plain(timing: Timing) -> Result:
+    return _measure(timing, timing.task.load(), resident=False)
 
 
-def torch_compile(timing: Timing) -> Measure:
+def torch_compile(timing: Timing) -> Result:
     """The wrapper hands `generate` on to the model inside it, so this compiles nothing."""
-    return _warm(timing, torch.compile(timing.task.load()), resident=False)
+    return _measure(timing, torch.compile(timing.task.load()), resident=False)
 
 
-def gpu_inputs(timing: Timing) -> Measure:
-    return _warm(timing, torch.compile(timing.task.load()))
+def gpu_inputs(timing: Timing) -> Result:
+    return _measure(timing, torch.compile(timing.task.load()))
 
 
-def static(timing: Timing) -> Measure:
-    return _warm(timing, timing.task.load(), static=True, disable_compile=True)
+def static(timing: Timing) -> Result:
+    return _measure(timing, timing.task.load(), static=True, disable_compile=True)
 
 
-def compiled(timing: Timing) -> Measure:
-    return _warm(timing, timing.task.load(), static=True, guarded=True)
+def compiled(timing: Timing) -> Result:
+    return _measure(timing, timing.task.load(), static=True, guarded=True)
 
 
-def kernel_naive(timing: Timing) -> Measure:
+def kernel_naive(timing: Timing) -> Result:
     model = timing.task.load()
     use_raw_launch(model)
-    return _warm(timing, model, static=True)
+    return _measure(timing, model, static=True)
 
 
-def kernel_op(timing: Timing) -> Measure:
+def kernel_op(timing: Timing) -> Result:
     model = timing.task.load()
     use_fused_attention(model)
-    return _warm(timing, model, static=True, guarded=True)
+    return _measure(timing, model, static=True, guarded=True)
 
 
 def use_raw_launch(model: Any) -> None:
@@ -96,7 +96,7 @@ def use_raw_launch(model: Any) -> None:
         install(model, torch.compiler.disable(attention.reference))
 
 
-def _warm(timing: Timing, model: Any, guarded: bool = False, **options: Any) -> Measure:
+def _measure(timing: Timing, model: Any, guarded: bool = False, **options: Any) -> Result:
     sampler = Generate(model, timing.task, **options)
     greedy = partial(sampler, min(GREEDY_TOKENS, timing.task.new_tokens), 0, greedy=True)
-    return warm(timing, lambda: sampler, guarded=guarded, brief=True, greedy=greedy)
+    return measure(timing, lambda: sampler, guarded=guarded, brief=True, greedy=greedy)

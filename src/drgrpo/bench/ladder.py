@@ -12,15 +12,13 @@ from pathlib import Path
 
 import torch
 
-from drgrpo.bench import processes
+from drgrpo.bench import floors, processes
 from drgrpo.bench.systems import SYSTEMS, entries
 from drgrpo.bench.timing import Result, Task, Timing
-from drgrpo.bench.workloads import WORKLOADS, qwen_shaped_config, random_prompts
+from drgrpo.bench.workloads import QWEN_VOCABULARY, WORKLOADS, random_prompts
 from drgrpo.config import Config
 from drgrpo.config.load import load_config
-from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
-from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.records import fingerprint
 
 RAGGED_CAP = 512
@@ -57,7 +55,7 @@ def make_task(config: Config, name: str) -> Task:
     workload = WORKLOADS[{"article": "small", "capped": "wide", "tight": "wide"}.get(name, name)]
     task = Task(
         name=name,
-        prompts=random_prompts(workload, qwen_shaped_config().vocab_size),
+        prompts=random_prompts(workload, QWEN_VOCABULARY),
         group_size=workload.group_size,
         new_tokens=workload.new_tokens,
     )
@@ -71,7 +69,10 @@ def make_task(config: Config, name: str) -> Task:
 
 
 def _ragged(config: Config) -> Task:
-    from drgrpo.data.prepare import load_split  # imports `datasets`, which takes seconds
+    # These take seconds to import.
+    from drgrpo.data.prepare import load_split
+    from drgrpo.data.prompts import encode_prompts
+    from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 
     folder = str(config.folder("train") / "model")
     if not Path(folder).is_dir():
@@ -88,28 +89,38 @@ def _ragged(config: Config) -> Task:
     )
 
 
-def measure(timings: Sequence[Timing], folder: Path, again: bool = False) -> list[Result]:
-    """One result for each timing, or a UserError that names every system that failed, and why."""
+def measure(
+    timings: Sequence[Timing], folder: Path, again: bool = False, besides: Sequence[Timing] = ()
+) -> list[Result]:
+    """One result for each timing, or a UserError that names every system that failed, and why.
+
+    If any has to be measured, so are those `besides`. Their failures are left to their own stages.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     machine = _machine()
-    keys = {timing.name: _key(timing, machine) for timing in timings}
 
     def is_waiting(timing: Timing) -> bool:
         result, key = _read(folder, timing), folder / f"{timing.name}.key"
         return bool(result and not result.faults and key.exists()) and (
-            key.read_text() == keys[timing.name]
+            key.read_text() == _key(timing, machine)
         )
 
     missing = [timing for timing in timings if again or not is_waiting(timing)]
-    for timing in missing:
-        for stale in folder.glob(f"{timing.name}.*"):
-            stale.unlink()
-        (folder / f"{timing.name}.key").write_text(keys[timing.name])
-    errors = processes.run(missing, folder)
+    errors = {}
+    if missing:
+        missing += [timing for timing in besides if not is_waiting(timing)]
+        ceilings = floors.measure_ceilings()
+        for timing in missing:
+            timing.ceilings = ceilings
+            for stale in folder.glob(f"{timing.name}.*"):
+                stale.unlink()
+            (folder / f"{timing.name}.key").write_text(_key(timing, machine))
+        failed = processes.run(missing, folder)
+        errors = {timing.name: failed[timing.name] for timing in timings if timing.name in failed}
 
     results = {timing.name: result for timing in timings if (result := _read(folder, timing))}
-    for result in results.values():
-        log.info("%s", result.summary())
+    for name, result in results.items():
+        log.info("%s: %s", name, result.summary())
     errors |= {name: "; ".join(result.faults) for name, result in results.items() if result.faults}
     if errors:
         causes = " | ".join(f"{name}: {cause}" for name, cause in errors.items())

@@ -1,57 +1,51 @@
-"""The microbench stage: attention alone against SDPA, and a decode step kernel by kernel."""
+"""Our kernels alone: attention against SDPA, and a decode step kernel by kernel."""
 
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
-from multiprocessing import get_context
-from pathlib import Path
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from drgrpo.bench.floors import Ceilings, attention_bytes, measure_ceilings
-from drgrpo.bench.scaling import measure_scaling
+from drgrpo.bench.floors import Ceilings, attention_bytes
+from drgrpo.bench.rollouts import begin_profile
 from drgrpo.bench.step_profile import profile_step
 from drgrpo.bench.timer import graph_microseconds
-from drgrpo.bench.workloads import WORKLOADS, Workload, qwen_shaped_config, qwen_shaped_model
-from drgrpo.config import Config
+from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.workloads import WORKLOADS, Workload
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
-from drgrpo.records.outcome import Figure, Outcome
+from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
-from drgrpo.rollout.backend import why_no_kernels_run
 from drgrpo_kernels.attention import decode_attention
 
 AGREEMENT = 0.02  # relative; bf16 rounding alone gives about 0.003
+Forms = dict[str, Callable[[int], Tensor]]  # by system; each takes a layer's number
 
 
-def microbench(config: Config, folder: Path) -> Outcome:
-    if reason := why_no_kernels_run(config.kernels):
-        return Outcome(skipped=reason)
-    # A process that has taken these measurements can abort in free() while Python shuts down
-    # (seen with torch 2.11), which would fail a stage whose results are complete.
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_measure, config).result()
-
-
-def _measure(config: Config) -> Outcome:
-    shape = Shape.of(qwen_shaped_config())
-    model = qwen_shaped_model(torch.bfloat16, "cuda")
-    ceilings = measure_ceilings()
-    figures, profile = [], []
-    for workload in (WORKLOADS[name] for name in config.bench.workloads if name in WORKLOADS):
-        figures += time_attention(shape, workload, ceilings)
-        profile += profile_step(Engine(model), shape, workload, ceilings)
-    scaling = measure_scaling(model, WORKLOADS["wide"]) if config.bench.ladder == "full" else []
-    details = {"ceilings": asdict(ceilings), "step_profile": profile, "scaling": scaling}
-    return Outcome(figures=figures, details=details)
-
-
-def time_attention(shape: Shape, workload: Workload, ceilings: Ceilings) -> list[Figure]:
-    """The workload's last step, over every layer's own cache so that L2 cannot hold the keys."""
+def kernels(timing: Timing) -> Result:
+    task, ceilings, workload = timing.task, timing.ceilings, WORKLOADS[timing.task.name]
+    assert ceilings
+    model = task.load()
+    shape = Shape.of(model.config)
+    request = task.prompts, task.group_size, task.new_tokens
+    roll_out = partial(Engine(model).generate, *request, ignore_eos=True)
+    roll_out()
     forms = attention_forms(shape, workload, "cuda")
+
+    timing.begin("time")
+    figures = time_attention(forms, shape, workload, ceilings)
+    timing.begin("check")
+    begin_profile(timing)
+    profile = profile_step(roll_out, shape, workload, ceilings)
+    return Result(figures=figures, tables={"step_profile": profile})
+
+
+def time_attention(
+    forms: Forms, shape: Shape, workload: Workload, ceilings: Ceilings
+) -> list[Figure]:
+    """The workload's last step, over every layer's own cache so that L2 cannot hold the keys."""
 
     def per_layer(attend: Callable[[int], Tensor]) -> list[float]:
         samples = graph_microseconds(lambda: [attend(layer) for layer in range(shape.layers)])
@@ -67,9 +61,7 @@ def time_attention(shape: Shape, workload: Workload, ceilings: Ceilings) -> list
     ]
 
 
-def attention_forms(
-    shape: Shape, workload: Workload, device: str
-) -> dict[str, Callable[[int], Tensor]]:
+def attention_forms(shape: Shape, workload: Workload, device: str) -> Forms:
     """Three ways to the same result. Only ours also pays for RoPE and the cache write."""
     count, prompt, own = workload.rows, workload.prompt_tokens, workload.new_tokens
     heads, size = shape.kv_heads, shape.head_size

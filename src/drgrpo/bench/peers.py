@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from drgrpo.bench.rollouts import warm
-from drgrpo.bench.timing import Measure, Sample, Sampler, Timing
+from drgrpo.bench.rollouts import measure
+from drgrpo.bench.timing import Result, Sample, Sampler, Timing
 
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -18,7 +18,7 @@ VLLM_ENVIRONMENT = {
 }
 
 
-def vllm(timing: Timing) -> Measure:
+def vllm(timing: Timing) -> Result:
     """Without log-probs and without detokenising, which is vLLM at its fastest."""
     for name, value in VLLM_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -62,10 +62,10 @@ def vllm(timing: Timing) -> Measure:
         requests = llm.generate(prompts, settings, use_tqdm=False)
         return _padded([row.token_ids for request in requests for row in request.outputs])
 
-    return warm(timing, lambda: sample, explained=False)
+    return measure(timing, lambda: sample, explained=False)
 
 
-def generate_batch(timing: Timing) -> Measure:
+def generate_batch(timing: Timing) -> Result:
     task = timing.task
     # cuDNN attention makes a plan for every key length that the batch passes through.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -98,7 +98,7 @@ def generate_batch(timing: Timing) -> Measure:
 
         return sample
 
-    return warm(timing, build, explained=False)
+    return measure(timing, build, explained=False)
 
 
 def _padded(rows: list[list[int]]) -> Sample:

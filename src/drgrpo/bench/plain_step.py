@@ -8,11 +8,11 @@ from torch import Tensor
 from drgrpo import objective
 from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.rollouts import BRIEF
-from drgrpo.bench.steps import Phases, clock, made_up_tokenizer, mixed_rewards, step_timer
-from drgrpo.bench.timing import Measure, Timing, left_padded
+from drgrpo.bench.steps import Phases, clock, made_up_tokenizer, mixed_rewards, time_steps
+from drgrpo.bench.timing import Result, Timing, left_padded
 
 
-def plain_step(timing: Timing) -> Measure:
+def plain_step(timing: Timing) -> Result:
     task, settings = timing.task, timing.task.update
     model, reference = task.load(), task.load()
     tokenizer = made_up_tokenizer(model.config.vocab_size)
@@ -45,7 +45,7 @@ def plain_step(timing: Timing) -> Measure:
         }
 
     step(0, min(BRIEF[1], task.new_tokens))
-    return step_timer(timing, "plain_loop", model, step)
+    return time_steps(timing, "plain_loop", model, step)
 
 
 def _logprobs(model: Any, prompts: Tensor, tokens: Tensor) -> Tensor:

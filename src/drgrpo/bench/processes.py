@@ -1,4 +1,4 @@
-"""Runs systems in their own processes: warmed side by side, then timed strictly one at a time."""
+"""Runs systems in their own processes: warmed and checked side by side, timed one at a time."""
 
 import logging
 import os
@@ -8,41 +8,39 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
 from drgrpo.bench.systems import SYSTEMS
-from drgrpo.bench.timing import Timing
+from drgrpo.bench.timing import PHASES, Timing
 from drgrpo.errors import UserError
 from drgrpo.progress import progress
 
 HOST_GIB = 5  # for one system and its compiler
-MANY_ROWS = 128
+CHECK_GIB = 4  # of GPU memory, for a second model and its logits
 log = logging.getLogger(__name__)
 
 
 def run(timings: Sequence[Timing], folder: Path) -> dict[str, str]:
     """Writes NAME.json and NAME.log for each timing. Returns why any gave no result."""
-    errors = {}
+    errors: dict[str, str] = {}
     with progress("Timing", len(timings)) as advance:
         for wave in waves(timings, _free_gib(), _most_processes()):
-            with ExitStack() as stack:
-                scratch = Path(stack.enter_context(TemporaryDirectory()))
-                log.info("Warming %s", ", ".join(timing.name for timing in wave))
-                workers = []
-                for timing in wave:
-                    workers.append(Worker(timing, folder, scratch, len(wave)))
-                    stack.callback(workers[-1].stop)
-                for worker in workers:
-                    worker.wait_until_warm()
-                for worker in workers:
-                    if error := worker.measure():
-                        errors[worker.timing.name] = error
-                    log.info("%s: %s", worker.timing.name, error or "measured")
-                    advance(1)
+            log.info("Warming %s", ", ".join(timing.name for timing in wave))
+            workers: list[Worker] = []
+            with TemporaryDirectory() as scratch:
+                try:
+                    for timing in wave:
+                        workers.append(Worker(timing, folder, Path(scratch), len(wave)))
+                    _take_turns(workers, advance)
+                finally:
+                    _stop(workers)
+            errors |= {worker.timing.name: worker.error for worker in workers if worker.error}
+    for name, error in errors.items():
+        log.info("%s: %s", name, error)
     return errors
 
 
@@ -66,7 +64,7 @@ class Worker:
         self.file.write_text(timing.model_dump_json())
         self.result.unlink(missing_ok=True)
         # Each system's compiler would otherwise start a process for every core.
-        threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, 2 * _cores() // neighbours))}
+        threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(3 * _cores() // max(3, neighbours))}
         with self.result.with_suffix(".log").open("w") as output:
             self.process = subprocess.Popen(
                 # -P: transformers would take a `kernels` folder here for the package of that name.
@@ -76,44 +74,64 @@ class Worker:
                 stderr=subprocess.STDOUT,
                 env=threads | dict(os.environ),
                 bufsize=0,
-                start_new_session=True,  # so that `stop` reaches the processes that it starts
+                start_new_session=True,  # so that `_stop` reaches the processes that it starts
             )
-        self.started = time.monotonic()
-        self.stopped = False
+        self.started, self.stopped = time.monotonic(), False
+        self.ahead = list(PHASES)
 
-    def wait_until_warm(self) -> None:
-        self._wait(self.file.with_suffix(".ready").exists, self.started)
+    def is_ready_for(self, phase: str) -> bool:
+        return not self.error and self.file.with_suffix(f".{phase}").exists()
 
-    def measure(self) -> str:
-        """Gives the system its turn. Returns why it has no result, or nothing."""
-        if not self.error and self.process.stdin:
+    def begin(self, phase: str) -> None:
+        self.started, self.ahead = time.monotonic(), list(PHASES[PHASES.index(phase) + 1 :])
+        if self.process.stdin:
             with suppress(BrokenPipeError):
                 self.process.stdin.write(b"\n")
-            self._wait(self.result.exists, time.monotonic())
-        self.stop()
-        return self.error
 
-    def stop(self) -> None:
-        if not self.stopped:
-            self.stopped = True
-            with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.communicate()
+    def wait(self) -> None:
+        """Until it is ready for a later phase, has its result, or has failed."""
+        limit, cause = self.timing.settings.timeout_seconds, self.file.with_suffix(".error")
+        while not (self.error or self.result.exists() or any(map(self.is_ready_for, self.ahead))):
+            if (status := self.process.poll()) is not None:
+                ended = f"its process ended with status {status}"
+                self.error = cause.read_text() if cause.exists() else ended
+            elif time.monotonic() - self.started > limit:
+                self.error = f"it took longer than bench.timeout_seconds ({limit:g})"
+            else:
+                time.sleep(0.05)
+        if self.error:
+            _stop([self])
 
-    def _wait(self, done: Callable[[], bool], since: float) -> None:
-        limit = self.timing.settings.timeout_seconds
-        while self.process.poll() is None and not done() and time.monotonic() - since < limit:
-            time.sleep(0.05)
-        if done():
-            return
-        cause = self.file.with_suffix(".error")
-        if self.process.poll() is None:
-            self.error = f"it took longer than bench.timeout_seconds ({limit:g})"
-        elif cause.exists():
-            self.error = cause.read_text()
-        else:
-            self.error = f"its process ended with status {self.process.returncode}"
-        self.stop()
+
+def _take_turns(workers: list[Worker], advance: Callable[[int], None]) -> None:
+    started = time.monotonic()
+    for worker in workers:
+        worker.wait()
+    spent = {"start-up": time.monotonic() - started}
+    for phase in PHASES:
+        started = time.monotonic()
+        _stop([worker for worker in workers if worker.result.exists()])
+        ready = [worker for worker in workers if worker.is_ready_for(phase)]
+        together = max(1, int(_free_gib() // CHECK_GIB)) if phase == "check" else 1
+        for first in range(0, len(ready), together):
+            for worker in ready[first : first + together]:
+                worker.begin(phase)
+            for worker in ready[first : first + together]:
+                worker.wait()
+                advance(int(phase == "time"))
+        spent[phase] = time.monotonic() - started
+    log.info("These took: %s", ", ".join(f"{name} {each:.1f} s" for name, each in spent.items()))
+
+
+def _stop(workers: list[Worker]) -> None:
+    """All at once, since each takes a while to give back its memory."""
+    running = [worker for worker in workers if not worker.stopped]
+    for worker in running:
+        worker.stopped = True
+        with suppress(ProcessLookupError):
+            os.killpg(worker.process.pid, signal.SIGKILL)
+    for worker in running:
+        worker.process.communicate()
 
 
 def _python(timing: Timing) -> str:
@@ -126,11 +144,14 @@ def _python(timing: Timing) -> str:
 
 
 def _gib(timing: Timing) -> int:
-    return SYSTEMS[timing.system].gib[timing.task.rows >= MANY_ROWS]
+    return SYSTEMS[timing.system].workloads[timing.task.name]
 
 
 def _free_gib() -> float:
-    return 0.95 * torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else torch.inf
+    if not torch.cuda.is_available():
+        return sys.maxsize
+    torch.cuda.empty_cache()
+    return 0.95 * torch.cuda.mem_get_info()[0] / 2**30
 
 
 def _cores() -> int:

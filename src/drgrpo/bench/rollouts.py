@@ -1,4 +1,4 @@
-"""Warms, times, explains and checks a rollout, in the same way for every system."""
+"""Warms, times, checks and explains a rollout, in the same way for every system."""
 
 import statistics
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from functools import partial
 import torch
 
 from drgrpo.bench import checks
+from drgrpo.bench.floors import floor_figure, rollout_floor_ms
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.timer import wall_seconds
-from drgrpo.bench.timing import Measure, Result, Sample, Sampler, Timing
+from drgrpo.bench.timing import Result, Sample, Sampler, Timing
+from drgrpo.bench.workloads import Workload
 from drgrpo.config.bench import BenchConfig
 from drgrpo.integration.activity import Activity, gpu_activity
 from drgrpo.integration.guard import Compilation, faults, watch_compiler
@@ -19,11 +21,18 @@ from drgrpo.rollout import Engine
 BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow system's whole rollout
 
 
-def stock_graph(timing: Timing) -> Measure:
-    return warm(timing, lambda: StockGraph(timing.task.load(), timing.task), guarded=True)
+def stock_graph(timing: Timing) -> Result:
+    model = timing.task.load()
+    result = measure(timing, lambda: StockGraph(model, timing.task), guarded=True)
+    if timing.ceilings and result.explanation:
+        # Finished rows cost nothing, so this counts the rows that are live in an average step.
+        live = Workload(timing.task.name, 1, int(result.explanation["live_rows"]))
+        floor = rollout_floor_ms(model.config, live, timing.ceilings)
+        result.figures.append(floor_figure("rollout", live.name, floor, "ms per step"))
+    return result
 
 
-def engine(timing: Timing) -> Measure:
+def engine(timing: Timing) -> Result:
     task = timing.task
 
     def build() -> Sampler:
@@ -38,10 +47,10 @@ def engine(timing: Timing) -> Measure:
 
         return sample
 
-    return warm(timing, build, guarded=True)
+    return measure(timing, build, guarded=True)
 
 
-def warm(
+def measure(
     timing: Timing,
     build: Callable[[], Sampler],
     *,
@@ -49,11 +58,10 @@ def warm(
     brief: bool = False,
     explained: bool = True,
     greedy: Callable[[], Sample] | None = None,
-) -> Measure:
-    """Builds and warms a sampler, and returns the function that measures it.
+) -> Result:
+    """`guarded` systems are meant to stay compiled and in CUDA graphs.
 
-    `guarded` systems are meant to stay compiled and in CUDA graphs. `brief` ones are warmed and
-    profiled on a few tokens. `greedy` gives a further output to check.
+    `brief` ones are warmed and profiled on a few tokens. `greedy` gives a further output to check.
     """
     task = timing.task
     with watch_compiler() as cold:
@@ -61,30 +69,38 @@ def warm(
         for seed in (0, 1):
             sampler(min(BRIEF[1], task.new_tokens) if brief else task.new_tokens, seed)
 
-    def measure() -> Result:
-        samples: list[Sample] = []
-        with watch_compiler() as later:
-            seconds = repeat(
-                lambda: samples.append(sampler(task.new_tokens, len(samples))), timing.settings
-            )
-        steps = [int(sample.lengths.max()) for sample in samples]
-        per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
-        figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)
-        result = Result(figures=[figure])
-        print(figure, flush=True)  # into the system's log, in case a later part fails
+    timing.begin("time")
+    samples: list[Sample] = []
+    with watch_compiler() as later:
+        seconds = repeat(
+            lambda: samples.append(sampler(task.new_tokens, len(samples))), timing.settings
+        )
+    steps = [int(sample.lengths.max()) for sample in samples]
+    per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
+    figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)
+    result = Result(figures=[figure])
+    print(figure, flush=True)  # into the system's log, in case a later part fails
 
-        launches = None
-        if explained:
-            activity = _profile(timing, sampler, brief)
-            result.explanation = _explain(figure, cold, later, activity, samples[0], seconds)
-            launches = activity.graph_launches if torch.cuda.is_available() else None
-        if guarded:
-            result.faults += faults(cold, later, launches)
-        result.checks = checks.check(task, samples[-1], greedy() if greedy else None)
-        result.faults += checks.failures(result.checks)
-        return result
+    timing.begin("check")
+    result.checks = checks.check(task, samples[-1], greedy() if greedy else None)
+    torch.cuda.empty_cache()  # for the checks of other systems
 
-    return measure
+    launches = None
+    if explained:
+        begin_profile(timing)
+        activity = _profile(timing, sampler, brief)
+        result.explanation = _explain(figure, cold, later, activity, samples[0], seconds)
+        launches = activity.graph_launches if torch.cuda.is_available() else None
+    if guarded:
+        result.faults += faults(cold, later, launches)
+    result.faults += checks.failures(result.checks)
+    return result
+
+
+def begin_profile(timing: Timing) -> None:
+    """Starts the profiler while other systems start theirs. It slows launches from then on."""
+    gpu_activity(lambda: None)
+    timing.begin("profile")
 
 
 def repeat(call: Callable[[], object], settings: BenchConfig) -> list[float]:

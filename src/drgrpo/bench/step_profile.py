@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from drgrpo.bench.floors import BF16_BYTES, Ceilings, attention_bytes, matrix_weights
-from drgrpo.bench.workloads import Workload, random_prompts
+from drgrpo.bench.workloads import Workload
 from drgrpo.model.shape import Shape
-from drgrpo.rollout import Engine
 
 LAST_KERNEL = "draw_token"
 ROLES = {
@@ -26,13 +25,11 @@ PRODUCT = re.compile("_linear|nvjet|gemm", re.IGNORECASE)
 
 
 def profile_step(
-    engine: Engine, shape: Shape, workload: Workload, ceilings: Ceilings
+    roll_out: Callable[[], object], shape: Shape, workload: Workload, ceilings: Ceilings
 ) -> list[dict[str, Any]]:
-    prompts = random_prompts(workload, shape.vocab_rows)
-    request = (prompts, workload.group_size, workload.new_tokens)
-    engine.generate(*request, ignore_eos=True)
+    """`roll_out` runs the workload on a warm engine."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        engine.generate(*request, ignore_eos=True)
+        roll_out()
     events: Any = profiler.profiler
     kernels = [
         (event.start_ns(), event.end_ns(), event.name())

@@ -10,8 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from drgrpo.answers import is_correct
+from drgrpo.bench.floors import step_floors
 from drgrpo.bench.rollouts import repeat
-from drgrpo.bench.timing import Measure, Result, Timing
+from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.workloads import WORKLOADS
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
@@ -20,7 +22,7 @@ from drgrpo.train.update import Updater
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 
 
-def drgrpo_step(timing: Timing) -> Measure:
+def drgrpo_step(timing: Timing) -> Result:
     task = timing.task
     if task.memory_cap_gib and torch.cuda.is_available():
         share = task.memory_cap_gib * 2**30 / torch.cuda.mem_get_info()[1]
@@ -52,34 +54,34 @@ def drgrpo_step(timing: Timing) -> Measure:
         }
 
     step(0)
-    return step_timer(timing, "drgrpo", model, step)
+    result = time_steps(timing, "drgrpo", model, step)
+    if timing.ceilings and task.name in WORKLOADS:
+        result.figures += step_floors(model.config, WORKLOADS[task.name], timing.ceilings)
+    return result
 
 
-def step_timer(timing: Timing, system: str, model: Any, step: Callable[[int], Phases]) -> Measure:
+def time_steps(timing: Timing, system: str, model: Any, step: Callable[[int], Phases]) -> Result:
     """`step` is warm, takes a seed, and returns its phases if it can tell them apart."""
     workload = timing.task.name
+    watched = model.base_model.layers[0].mlp.up_proj.weight
+    before = watched.detach().clone()
+    timing.begin("time")
+    steps: list[Phases] = []
+    seconds = repeat(lambda: steps.append(step(len(steps) + 1)), timing.settings)
 
-    def measure() -> Result:
-        watched = model.base_model.layers[0].mlp.up_proj.weight
-        before = watched.detach().clone()
-        steps: list[Phases] = []
-        seconds = repeat(lambda: steps.append(step(len(steps) + 1)), timing.settings)
-
-        result = Result(figures=[Figure.median("train_step", workload, system, "s", seconds)])
-        if steps[0]:
-            updates = [phases["scoring"] + phases["update"] for phases in steps]
-            result.figures.append(Figure.median("update", workload, system, "s", updates))
-            result.phases = {"system": system, "workload": workload} | {
-                name: statistics.median(phases[name] for phases in steps) for name in steps[0]
-            }
-        if torch.cuda.is_available():
-            peak = [torch.cuda.max_memory_allocated() / 2**30]
-            result.figures.append(Figure.median("peak_memory", workload, system, "GiB", peak))
-        if torch.equal(before, watched) or not watched.isfinite().all():
-            result.faults.append("wrong output: the weights did not move, or are not finite")
-        return result
-
-    return measure
+    result = Result(figures=[Figure.median("train_step", workload, system, "s", seconds)])
+    if steps[0]:
+        updates = [phases["scoring"] + phases["update"] for phases in steps]
+        result.figures.append(Figure.median("update", workload, system, "s", updates))
+        result.phases = {"system": system, "workload": workload} | {
+            name: statistics.median(phases[name] for phases in steps) for name in steps[0]
+        }
+    if torch.cuda.is_available():
+        peak = [torch.cuda.max_memory_allocated() / 2**30]
+        result.figures.append(Figure.median("peak_memory", workload, system, "GiB", peak))
+    if torch.equal(before, watched) or not watched.isfinite().all():
+        result.faults.append("wrong output: the weights did not move, or are not finite")
+    return result
 
 
 def mixed_rewards(completions: list[str], **_: object) -> list[float]:

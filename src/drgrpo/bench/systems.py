@@ -1,25 +1,32 @@
 """Every system that is timed: where its code is, which stage times it, and on what."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from drgrpo.config.bench import BenchConfig
 
+MICRO, BASELINE, FUSED, PEERS = "microbench", "time_baseline", "time_fused", "compare_peers"
 ARTICLES = ("small",)  # the size at which the article made its findings
-FIXED = ("small", "wide")
-EVERY = (*FIXED, "ragged")
-STEPS = (*FIXED, "capped", "tight")
-BASELINE, FUSED, PEERS = "time_baseline", "time_fused", "compare_peers"
+# Workloads, each with the GiB of GPU memory to leave for it.
+GENERATE = {"small": 3, "wide": 10}
+ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
+STEP = {"small": 18, "wide": 30, "capped": 21, "tight": 15}
+KERNELS = {"small": 4, "wide": 12}
+VLLM = {"small": 12, "wide": 20, "ragged": 20}
+BATCH = {"small": 8, "wide": 16}
+TRL = {"small": 24, "wide": 48}
 
 
 class System(NamedTuple):
     stage: str
-    prepare: str  # module:function in this package; takes a Timing, warms up and returns a Measure
-    workloads: tuple[str, ...] = FIXED
-    short: tuple[str, ...] = ()  # its workloads in the short ladder
-    gib: tuple[int, int] = (3, 10)  # the GPU memory to leave it, for few rows and for many
+    function: str  # module:function in this package; takes a Timing and returns a Result
+    workloads: dict[str, int] = GENERATE
+    short: Collection[str] = ()  # its workloads in the short ladder
 
 
 SYSTEMS = {
+    "kernels": System(MICRO, "micro:kernels", KERNELS, KERNELS),
+    "scaling": System(MICRO, "scaling:scaling", {"wide": 24}),
     "generate": System(BASELINE, "generate_systems:plain", short=ARTICLES),
     "generate_torch_compile": System(BASELINE, "generate_systems:torch_compile"),
     "generate_gpu_inputs": System(BASELINE, "generate_systems:gpu_inputs"),
@@ -27,19 +34,19 @@ SYSTEMS = {
     "generate_compiled": System(BASELINE, "generate_systems:compiled", short=ARTICLES),
     "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive", short=ARTICLES),
     "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLES),
-    "stock_graph": System(BASELINE, "rollouts:stock_graph", EVERY, EVERY, (4, 10)),
-    "drgrpo": System(FUSED, "rollouts:engine", EVERY, EVERY, (4, 10)),
-    "plain_step": System(BASELINE, "plain_step:plain_step", ("article",), gib=(22, 22)),
-    "drgrpo_step": System(FUSED, "steps:drgrpo_step", (*STEPS, "article"), STEPS, (18, 30)),
-    "vllm": System(PEERS, "peers:vllm", EVERY, EVERY, (12, 20)),
-    "generate_batch": System(PEERS, "peers:generate_batch", FIXED, FIXED, (8, 16)),
-    "trl": System(PEERS, "trl_step:trl_step", FIXED, FIXED, (24, 48)),
+    "stock_graph": System(BASELINE, "rollouts:stock_graph", ROLLOUT, ROLLOUT),
+    "drgrpo": System(FUSED, "rollouts:engine", ROLLOUT, ROLLOUT),
+    "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
+    "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
+    "vllm": System(PEERS, "peers:vllm", VLLM, VLLM),
+    "generate_batch": System(PEERS, "peers:generate_batch", BATCH, BATCH),
+    "trl": System(PEERS, "trl_step:trl_step", TRL, TRL),
 }
 
 
 def entries(stage: str) -> tuple[str, ...]:
     """The functions that the stage's processes run."""
-    own = (system.prepare for system in SYSTEMS.values() if system.stage == stage)
+    own = (system.function for system in SYSTEMS.values() if system.stage == stage)
     return tuple(f"drgrpo.bench.{function}" for function in ("worker:main", *own))
 
 

@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from drgrpo.bench.floors import Ceilings
 from drgrpo.bench.workloads import qwen_shaped_model
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
-from drgrpo.model.loading import default_device, load_model
 from drgrpo.records.outcome import Figure
+
+# What follows a system's warm-up. It has the machine to itself, but for `check`.
+PHASES = ("time", "check", "profile")
 
 
 class Task(BaseModel):
@@ -38,6 +41,8 @@ class Task(BaseModel):
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
         """The model, by default in bf16 on a GPU, with none of its checkpoint's sampling."""
+        from drgrpo.model.loading import default_device, load_model  # not in a stage's own process
+
         device = default_device()
         dtype = dtype or (torch.bfloat16 if torch.cuda.is_available() else torch.float32)
         if self.model is None:
@@ -53,6 +58,9 @@ class Timing(BaseModel):
     task: Task
     settings: BenchConfig = BenchConfig()
     trace: Path | None = None
+    ceilings: Ceilings | None = None  # with none, there are no floors
+    # Waits for the system's turn at one of PHASES. It may leave out any but the first.
+    begin: Callable[[str], None] = Field(default=lambda phase: None, exclude=True)
 
     @property
     def name(self) -> str:
@@ -66,22 +74,28 @@ class Result(BaseModel):
     figures: list[Figure] = []
     explanation: dict[str, Any] | None = None
     phases: dict[str, Any] | None = None
+    tables: dict[str, list[dict[str, Any]]] = {}  # further rows for its stage's record
     checks: dict[str, Any] = {}
     faults: list[str] = []
+    ceilings: Ceilings | None = None
     startup_seconds: float = 0.0
+    seconds: dict[str, float] = {}  # of its imports, its warm-up and each phase
 
     def summary(self) -> str:
-        first = self.figures[0]
-        parts = [f"{figure.measure} {figure.value:.3g} {figure.unit}" for figure in self.figures]
-        parts[0] += f" ({min(first.samples):.3g} to {max(first.samples):.3g})"
+        parts = []
+        for figure in self.figures:
+            whose = "" if figure.system == self.figures[0].system else f"{figure.system} "
+            parts.append(f"{whose}{figure.measure} {figure.value:.3g} {figure.unit}")
+        if self.figures and (samples := self.figures[0].samples):
+            parts[0] += f" ({min(samples):.3g} to {max(samples):.3g})"
         if self.explanation:
             parts.append(
                 "{kernel_launches:.1f} kernel and {graph_launches:.1f} graph launches a step, "
                 "GPU {gpu_busy:.0%} busy".format_map(self.explanation)
             )
             parts += [f"graph break: {reason}" for reason in self.explanation["graph_breaks"][:1]]
-        parts.append(f"start-up {self.startup_seconds:.0f} s")
-        return f"{first.system}, {first.workload}: {'; '.join(parts)}"
+        parts.append(", ".join(f"{phase} {spent:.1f} s" for phase, spent in self.seconds.items()))
+        return "; ".join(parts)
 
 
 class Sample(NamedTuple):
@@ -91,7 +105,6 @@ class Sample(NamedTuple):
 
 
 Sampler = Callable[[int, int], Sample]  # takes a number of new tokens and a seed
-Measure = Callable[[], Result]  # what a system is once it is loaded and warm
 
 
 def left_padded(prompts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:

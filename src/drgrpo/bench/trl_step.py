@@ -10,8 +10,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from drgrpo.bench.steps import Phases, made_up_tokenizer, mixed_rewards, step_timer
-from drgrpo.bench.timing import Measure, Task, Timing
+from drgrpo.bench.steps import Phases, made_up_tokenizer, mixed_rewards, time_steps
+from drgrpo.bench.timing import Result, Task, Timing
 
 MOST_ROWS = 32  # in a micro-batch; half as many on a card of under 40 GiB
 
@@ -21,13 +21,13 @@ class QuietTrainer(GRPOTrainer):
         """TRL would report each trainer that is made to the Hugging Face hub."""
 
 
-def trl_step(timing: Timing) -> Measure:
+def trl_step(timing: Timing) -> Result:
     # cuDNN attention makes a plan for every key length that TRL's growing cache passes through.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model = timing.task.load(torch.float32)
     stepper = Stepper(make_trainer(model, timing.task))
     stepper.step(0)
-    return step_timer(timing, "trl", model, stepper.step)
+    return time_steps(timing, "trl", model, stepper.step)
 
 
 def make_trainer(model: Any, task: Task) -> Any:

@@ -1,10 +1,12 @@
-"""The fixed workloads. At fixed lengths weights do not affect speed, so they are random."""
+"""The fixed workloads. At fixed lengths weights do not affect speed, so they are random.
+
+A stage's own process reads this file, so transformers is imported only where it is used.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
 
 
 @dataclass(frozen=True)
@@ -20,18 +22,21 @@ class Workload:
         return self.prompts * self.group_size
 
 
+QWEN_VOCABULARY = 151936
 WORKLOADS = {"small": Workload("small", 2, 8), "wide": Workload("wide", 32, 16)}
 
 
 def qwen_shaped_config() -> Any:
     """The architecture of Qwen2.5-0.5B."""
+    from transformers import Qwen2Config
+
     return Qwen2Config(
         num_hidden_layers=24,
         hidden_size=896,
         intermediate_size=4864,
         num_attention_heads=14,
         num_key_value_heads=2,
-        vocab_size=151936,
+        vocab_size=QWEN_VOCABULARY,
         max_position_embeddings=32768,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         tie_word_embeddings=True,
@@ -39,6 +44,8 @@ def qwen_shaped_config() -> Any:
 
 
 def qwen_shaped_model(dtype: torch.dtype, device: torch.device | str) -> Any:
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(qwen_shaped_config(), dtype=dtype).eval()

@@ -19,6 +19,7 @@ from snakemake.logging import logger
 from snakemake.persistence import ParamsChange
 from snakemake.settings.enums import RerunTrigger
 
+from drgrpo.bench.due import announce
 from drgrpo.config import Config
 from drgrpo.config.load import beyond_preset, from_arguments, load_config, merge, to_arguments
 from drgrpo.config.sweep import variants
@@ -85,6 +86,10 @@ class Runs(dict[str, Config]):
         return int(bool(self[wildcards.run].gpu))
 
     def started(self) -> None:
+        if self._workflow.local_exec:  # a cluster's stages run at once, on cards of their own
+            jobs = self._workflow.dag.needrun_jobs()
+            due = (job.name for job in jobs if job.wildcards.get("run") == self.main.run)
+            announce(self.main, due)
         for handler in logger.handlers:
             if type(handler) is not logging.FileHandler:
                 handler.addFilter(self._is_shown)

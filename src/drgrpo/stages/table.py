@@ -82,9 +82,10 @@ STAGES = {
     ),
     "microbench": Stage(
         "Time the kernels alone, against SDPA and the hardware's limits.",
-        "drgrpo.bench.micro:microbench",
+        "drgrpo.bench.stages:microbench",
         (*MICRO, "kernels"),
         _reads(kernels=True),
+        entries("microbench"),
     ),
     "time_baseline": Stage(
         "Time rollouts that use none of our kernels.",
