@@ -1,11 +1,12 @@
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import yaml
 
-from drgrpo import cli
+from drgrpo import cli, fit
 from drgrpo.config.load import load_config
 
 
@@ -58,3 +59,22 @@ def test_the_printed_config_is_a_config_file(drgrpo, capsys):
 def test_the_version_needs_no_command(drgrpo, capsys):
     assert drgrpo("--version") == 0
     assert capsys.readouterr().out == f"drgrpo {version('drgrpo')}\n"
+
+
+def test_fit_leaves_a_run_that_the_commands_and_wandb_know(
+    drgrpo, tiny_model_folder, monkeypatch, capsys
+):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    problems = [{"question": "Name a wading bird."}]
+    settings = {"model": str(tiny_model_folder), "steps": 1, "rollout.max_new_tokens": 2}
+    rewards = [lambda completions: [0.25] * len(completions)]
+    fit(problems, rewards=rewards, validation=problems, **settings, reward={"cut_off": None})
+
+    assert drgrpo("audit", "python") == drgrpo("runs") == drgrpo("compare", "python", "python") == 0
+    printed = capsys.readouterr().out
+    assert "trained  validation reward 0.25" in printed
+    assert "Their settings are the same." in printed
+    (logged,) = Path("results/python").rglob("*.wandb")
+    table = max(logged.parent.rglob("samples*.table.json"), key=lambda file: file.stat().st_size)
+    assert "Name a wading bird." in table.read_text()
+    assert table.name.encode() in logged.read_bytes()

@@ -41,6 +41,8 @@ Upstream = Annotated[
 ]
 Job = Annotated[str | None, typer.Option(hidden=True)]  # from a rule: "due" or "forced"
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
+RunA = Annotated[str, typer.Argument(metavar="RUN_A", help="A run's name, or its folder.")]
+RunB = Annotated[str, typer.Argument(metavar="RUN_B", help="Differences are B minus A.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -132,6 +134,14 @@ def runs() -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command()
+def compare(first: RunA, second: RunB) -> None:
+    """Show the settings in which two runs differ, and their paired difference on the test split."""
+    from drgrpo.stages.compare import compare
+
+    print(*compare(find_run(first), find_run(second)), sep="\n")
 
 
 @app.command("clean")

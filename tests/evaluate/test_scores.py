@@ -5,7 +5,8 @@ import pytest
 
 from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import regrade
-from drgrpo.evaluate.scores import summarise
+from drgrpo.evaluate.scores import headline_values, summarise
+from drgrpo.evaluate.wording import in_words
 from drgrpo.rewards.checkers import GRADER
 
 
@@ -49,6 +50,34 @@ def test_pairing_finds_a_gain_that_overlapping_intervals_hide():
     summary = summarise(before, after)
     assert summary["after"]["lenient"]["low"] < summary["before"]["lenient"]["high"]
     assert summary["gain"]["lenient"]["low"] > 0
+
+
+def rewarded(value, answer=""):
+    return row("#### 4", answer=answer, reward=value, rewards={"answer": None, "mine": value})
+
+
+def test_a_rewards_gain_is_paired_over_the_problems_with_both_values():
+    before, after = ([*map(rewarded, values)] for values in ([0, 50, 90, None], [1, 52, 93, 14]))
+    rewards = summarise(before, after)["rewards"]
+    assert list(rewards) == ["reward", "reward/mine"]
+    assert (rewards["reward"]["before"]["problems"], rewards["reward"]["after"]["mean"]) == (3, 40)
+    assert rewards["reward/mine"]["gain"] == pytest.approx(
+        {"mean": 2, "problems": 3, "low": -0.484, "high": 4.484}, abs=1e-3
+    )
+
+
+def test_a_reward_with_too_few_values_says_so():
+    summary = summarise([rewarded(None)], [rewarded(2)])
+    assert str(in_words(summary)[0]) == "reward: none to 2.000, no problem has both values"
+    assert headline_values(summary) == {("reward", "after"): 2, ("reward/mine", "after"): 2}
+
+
+def test_accuracy_leaves_out_problems_with_no_answer_unless_it_was_stored_with_them():
+    rows = [rewarded(1, "4"), rewarded(1)]
+    summary = summarise(rows, rows)
+    assert (summary["with_answers"], summary["after"]["lenient"]["accuracy"]) == (1, 100)
+    released = [row("#### 4"), row("#### 4", answer="")]
+    assert summarise(released, released)["after"]["lenient"]["accuracy"] == 50
 
 
 def test_stored_grades_are_ignored():

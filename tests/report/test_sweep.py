@@ -25,6 +25,7 @@ def finish(run, accuracy, wrong_lengths):
         "after": {"lenient": {"accuracy": accuracy}, "strict": {"accuracy": 0}},
         "gain": {"lenient": {"points": 1}},
     }
+    write_record(config, "train", Outcome(), [], 0, {})
     write_record(config, "evaluate", Outcome(details=scores), [], 0, {})
 
 
@@ -55,6 +56,25 @@ def test_one_seed_has_no_spread_and_a_prompt_stays_text():
     config = load_config({"run": "r", "sweep": grid})
     finish(variants(config, "sweep")[0].run, 10, [3])
     assert summary(config, "sweep")[f"prompt.template={template}", "test_lenient"][1] == ""
+
+
+def test_a_task_with_no_answers_is_summarised_by_the_rewards_of_the_models_kept(made_up):
+    config = load_config({"run": "r", "sweep": {"seeds": [0], "settings": {"steps": [0, 2]}}})
+    for member in variants(config, "sweep"):
+        own = load_config(member.overrides)
+        rows = [{"step": n, "seconds": n, "validation_reward": -n} for n in range(own.steps + 1)]
+        training = Outcome(details={"best_step": own.steps // 2})
+        made_up.stage("train", training, {"metrics.jsonl": rows}, config=own)
+        means = {"after": {"mean": 3}, "gain": {"mean": own.steps}}
+        made_up.stage("evaluate", Outcome(details={"rewards": {"reward": means}}), config=own)
+    rows = summary(config, "sweep")
+    assert {measure: row[0] for (name, measure), row in rows.items() if name == "steps=2"} == {
+        "validation_reward": "-1.0",
+        "test_reward": "3.0",
+        "test_gain_reward": "2.0",
+        "train_seconds": "2.0",
+    }
+    assert rows["steps=0", "test_gain_reward"][0] == "0.0"
 
 
 def test_a_sweep_runs_every_combination_with_every_seed_under_a_name_of_its_own():

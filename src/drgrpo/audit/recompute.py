@@ -9,8 +9,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from drgrpo.evaluate.rows import Row, regrade
-from drgrpo.evaluate.scores import summarise
+from drgrpo.evaluate.rows import Row, is_graded, regrade
+from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
@@ -85,14 +85,20 @@ def _problems(rows: Sequence[Row], run_folder: Path, data: Record) -> Iterator[s
 
 def _grades(rows: Mapping[str, Sequence[Row]], record: Record) -> Iterator[str]:
     for model, graded in rows.items():
-        wrong = [row["index"] for row in graded if regrade(row) != (row["strict"], row["lenient"])]
+        wrong = [
+            row["index"]
+            for row in graded
+            if (row["strict"], row["lenient"]) != (regrade(row) if is_graded(row) else (None, None))
+        ]
         if wrong:
             yield f"{len(wrong)} rows of {model}.jsonl regrade otherwise, from index {wrong[0]}"
     scores = summarise(rows["before"], rows["after"])
     yield from _differences(record.details, scores)
+    values = headline_values(scores)
     for figure in record.figures:
-        if not _same(figure.value, accuracy := scores[figure.system]["lenient"]["accuracy"]):
-            yield f"{_name(figure)} is {figure.value:g}, but regrading gives {accuracy:g}"
+        value = values[figure.measure.removeprefix("gsm8k_"), figure.system]
+        if not _same(figure.value, value):
+            yield f"{_name(figure)} is {figure.value:g}, but regrading gives {value:g}"
 
 
 def _differences(

@@ -12,10 +12,12 @@ from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split
 from drgrpo.errors import UserError
 from drgrpo.evaluate.sampling import answer, sample
-from drgrpo.evaluate.scores import GRADINGS, summarise
+from drgrpo.evaluate.scores import headline_values, summarise
+from drgrpo.evaluate.wording import in_words
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.records.outcome import Figure, Outcome
 from drgrpo.rewards.checkers import require_checker
+from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ GSM8K_TEST_HASH = "2e8e4740ebe52e1fdb27c07f75b2957e7bbb4cfe5c73072da7398fd7353e2
 def evaluate(config: Config, folder: Path) -> Outcome:
     problems = load_split(config, "test")
     require_checker(config.reward.checker)
+    rewards = Rewards(config.reward) if config.reward.functions else None
     trained = config.folder("train") / "model"
     if not trained.is_dir():
         raise UserError(f"{trained} is missing: run train first, with the same `run`")
@@ -38,25 +41,31 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     engine = Engine(
         model, vocab_size=len(tokenizer), eos_ids=eos_ids(model, tokenizer), kernels=config.kernels
     )
-    before = _answer_and_keep(engine, tokenizer, problems, config, folder / "before.jsonl")
-    _load_weights(model, trained)
-    after = _answer_and_keep(engine, tokenizer, problems, config, folder / "after.jsonl")
+    log.info("Answering %d test problems before training", len(problems))
+    before = after = _answer(engine, tokenizer, problems, config, rewards)
+    if config.steps:
+        _load_weights(model, trained)
+        log.info("Answering them after training")
+        after = _answer(engine, tokenizer, problems, config, rewards)
+    for name, rows in (("before", before), ("after", after)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     summary = summarise(before, after)
-    for grading in GRADINGS:
-        old, new = (summary[system][grading]["accuracy"] for system in ("before", "after"))
-        gain = "{points:+.1f} points ({low:+.1f} to {high:+.1f})".format(**summary["gain"][grading])
-        log.info("%s: %.1f%% to %.1f%%, %s", grading, old, new, gain)
+    for score in in_words(summary, trained=bool(config.steps)):
+        log.info("Test %s", score)
+    if "gain" in summary:
+        strict = (summary[model]["strict"]["accuracy"] for model in ("before", "after"))
+        log.info("In the strict format: %.1f%% before and %.1f%% after", *strict)
     is_gsm8k = content_hash({"test": problems}) == GSM8K_TEST_HASH
     figures = [
         Figure(
-            measure="gsm8k_accuracy" if is_gsm8k else "accuracy",
+            measure="gsm8k_accuracy" if is_gsm8k and measure == "accuracy" else measure,
             workload=Path(config.model).name if Path(config.model).is_dir() else config.model,
             system=system,
-            value=summary[system]["lenient"]["accuracy"],
-            unit="%",
+            value=value,
+            unit="%" if measure == "accuracy" else "mean",
         )
-        for system in ("before", "after")
+        for (measure, system), value in headline_values(summary).items()
     ]
     return Outcome(figures=figures, details=summary)
 
@@ -69,14 +78,14 @@ def _load_weights(model: Any, folder: Path) -> None:
         raise UserError(f"{folder} was trained from another `model`: run train again") from None
 
 
-def _answer_and_keep(
-    engine: Engine, tokenizer: Any, problems: list[Problem], config: Config, path: Path
+def _answer(
+    engine: Engine, tokenizer: Any, problems: list[Problem], config: Config, rewards: Rewards | None
 ) -> list[dict[str, Any]]:
     settings = config.evaluation
-    log.info("Answering %d test problems %s training", len(problems), path.stem)
-    rows = answer(engine, tokenizer, problems, config, settings.max_new_tokens)
-    if settings.pass_at:
+    # Both models are judged as at the last step, or a reward's own schedule would pass for a gain.
+    cap, step = settings.max_new_tokens, config.steps
+    rows = answer(engine, tokenizer, problems, config, cap, rewards, step)
+    if settings.pass_at and any(problem.answer for problem in problems):
         for row, samples in zip(rows, sample(engine, tokenizer, problems, config), strict=True):
             row |= {"pass_at": list(settings.pass_at), "samples": samples}
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return rows

@@ -16,12 +16,15 @@ PANELS = (
     ("validation_accuracy", "Validation accuracy (%)", 100),
     ("length_wrong", "Length of wrong answers (tokens)", 1),
 )
+REWARD_PANELS = (("reward", "Training reward", 1), ("validation_reward", "Validation reward", 1))
 MOST_POINTS = 40
 
 
-def plot_curves(curves: dict[str, list[Metrics]], path: Path) -> None:
-    figure = Figure(figsize=(12, 3.6 + 0.2 * len(curves)), layout="constrained")
-    for axes, (name, title, scale) in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
+def plot_curves(curves: dict[str, list[Metrics]], path: Path, graded: bool, rewarded: bool) -> None:
+    """`graded` says that the task has answers, and `rewarded` that it has a user's functions."""
+    panels = [*REWARD_PANELS * rewarded, *PANELS * graded]
+    figure = Figure(figsize=(4 * len(panels), 3.6 + 0.2 * len(curves)), layout="constrained")
+    for axes, (name, title, scale) in zip(figure.subplots(1, len(panels)), panels, strict=True):
         lines = []
         for runs in curves.values():
             steps, seeds = across_seeds(runs, name)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from drgrpo.evaluate.rows import is_graded
 from drgrpo.report import labels, plots
 from drgrpo.report.findings import findings
 from drgrpo.report.labels import PHASES, number, system_name
@@ -52,7 +53,6 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
         ladders=_by_workload(run.gathered("rungs")),
         profiles=_by_workload(run.gathered("step_profile")),
         pairs=_pairs(run, most_completions),
-        changes=CHANGES.values(),
         samples=_spread(run.rows("train", "samples.jsonl"), most_completions // 4),
         pictures=_pictures(run),
     )
@@ -60,11 +60,9 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
 
 def _cards(run: Results) -> list[Card]:
     cards = []
-    if scores := run.scores:
-        before, after = (scores[model]["lenient"]["accuracy"] for model in ("before", "after"))
-        gain = scores["gain"]["lenient"]
-        context = "{points:+.1f} points (95%: {low:+.1f} to {high:+.1f})".format(**gain)
-        cards.append(Card("Test accuracy, lenient", f"{before:.1f} → {after:.1f}", "%", context))
+    for name, values, note in run.scores_in_words:
+        title, unit = ("accuracy, lenient", "%") if name == "accuracy" else (name, "")
+        cards.append(Card(f"Test {title}", " → ".join(values).replace("%", ""), unit, note))
     for measure, rival in (("rollout", "stock_graph"), ("train_step", "trl")):
         for workload, figures in run.figures(measure).items():
             if (ours := figures.get("drgrpo")) and workload != "article":
@@ -119,9 +117,18 @@ def _pairs(run: Results, most: int) -> list[Row]:
     """The first problems of the test split, so that none is chosen for how it turned out."""
     befores, afters = (run.rows("evaluate", f"{model}.jsonl") for model in ("before", "after"))
     return [
-        {"before": before, "after": after, "change": CHANGES[before["lenient"], after["lenient"]]}
+        {"before": before, "after": after, "change": _change(before, after)}
         for before, after in islice(zip(befores, afters, strict=True), most)
     ]
+
+
+def _change(before: Row, after: Row) -> str:
+    if is_graded(before):
+        return CHANGES[before["lenient"], after["lenient"]]
+    old, new = before["reward"], after["reward"]
+    if old is None or new is None:
+        return "no verdict"
+    return "same reward" if old == new else "higher reward" if new > old else "lower reward"
 
 
 def _spread(rows: list[Row], most: int) -> list[Row]:

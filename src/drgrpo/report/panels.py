@@ -70,8 +70,7 @@ def kernels(axes: Axes, title: str, rows: Sequence[Row]) -> None:
     axes.set(xlim=(0, 1.25 * np.nanmax([*times, *floors])), xlabel="µs per step", title=title)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
-    names = [row["kernel"] for row in rows]
-    _name_rows(axes, [name if len(name) <= 24 else f"{name[:23]}…" for name in names])
+    _name_rows(axes, [_shortened(row["kernel"]) for row in rows])
 
 
 def curves(
@@ -115,6 +114,27 @@ def before_and_after(axes: Axes, scores: Row) -> None:
     axes.set_xticks((0, 1), ("lenient", "strict"))
     axes.legend(loc="upper center", ncols=2, borderaxespad=0)
     axes.grid(axis="y")
+
+
+def rewards(axes: Axes, means: Mapping[str, Row]) -> None:
+    for offset, model, colour in ((-0.19, "before", GREY), (0.19, "after", OURS)):
+        found = {
+            row + offset: each[model] for row, each in enumerate(means.values()) if model in each
+        }
+        axes.barh(
+            [*found], [score["mean"] for score in found.values()], 0.34, color=colour, label=model
+        )
+        for y, score in found.items():
+            low, high = (score.get(end, score["mean"]) for end in ("low", "high"))
+            axes.plot([low, high], [y, y], color=INK, lw=1.2)
+    axes.set(title="Test reward (95% intervals)", ylim=(len(means) - 0.4, -1.1))
+    axes.legend(loc="upper center", ncols=2, borderaxespad=0, handlelength=1, columnspacing=1)
+    names = (name.partition("/")[2] or "total" for name in means)
+    _name_rows(axes, list(map(_shortened, names)))
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:23]}…"
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:

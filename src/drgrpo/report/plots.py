@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,15 +44,15 @@ CURVES: tuple[Curve, ...] = (
     ("Entropy, nats per token", {"entropy": ""}, 1),
     ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
 )
+REWARD_CURVE: Curve = ("Reward", {"reward": "training", "validation_reward": "validation"}, 1)
+LENGTH_CURVE: Curve = (CURVES[2][0], {"length_wrong": ""}, 1)  # with no answers, none is right
 MOST_KERNELS = 12
 LADDER_NOTE = (
     "Medians, with prefill and sampling. small and wide: random weights in Qwen2.5-0.5B's shape. "
     "The floor is the matrix products at the card's measured limits."
 )
-LEARNING_NOTE = (
-    "Validation and test answers are greedy. Strict accepts only a marked answer; "
-    "lenient also takes the last number."
-)
+LEARNING_NOTE = "Validation and test answers are greedy."
+GRADING_NOTE = " Strict accepts only a marked answer; lenient also takes the last number."
 
 
 class Chart(NamedTuple):
@@ -84,20 +84,33 @@ def ladders(run: Results, measure: str, aligned: bool = False) -> list[Chart]:
     return charts
 
 
-def learning(run: Results, curves: Sequence[Curve] = CURVES) -> list[Chart]:
+def learning(run: Results, in_brief: bool = False) -> list[Chart]:
+    curves = [REWARD_CURVE if run.functions else CURVES[0], CURVES[1]]
+    if not in_brief:
+        for name in run.functions:
+            series = {f"reward/{name}": "training", f"validation_reward/{name}": "validation"}
+            curves.append((f"reward/{name}", series, 1))
+        graded = any("accuracy" in row for row in run.metrics)
+        curves += [CURVES[2] if graded else LENGTH_CURVE, *CURVES[3:]]
     return [
         Chart(
             title,
             partial(panels.curves, title=title, metrics=run.metrics, series=series, scale=scale),
         )
         for title, series, scale in curves
-        if any(key in row for row in run.metrics for key in series)
+        if run.config["steps"] and any(key in row for row in run.metrics for key in series)
     ]
 
 
 def scores(run: Results) -> Chart:
     draw = partial(panels.before_and_after, scores=run.scores)
     return Chart("Test accuracy before and after training", draw)
+
+
+def rewards(run: Results) -> Chart:
+    means = run.scores["rewards"]
+    draw = partial(panels.rewards, means=means)
+    return Chart("Test reward before and after training", draw, max(2.9, _height(means)))
 
 
 def phases(rows: list[dict[str, Any]]) -> Chart:
@@ -113,15 +126,18 @@ def kernels(workload: str, rows: list[dict[str, Any]]) -> Chart:
 def save_pngs(run: Results, folder: Path) -> None:
     """Writes each plot that the run has data for, and removes an old one that it has not."""
     ladder = ladders(run, "rollout", aligned=True)
-    curves = learning(run, CURVES[:2]) + ([scores(run)] if run.scores else [])
+    graded, curves = "gain" in run.scores, learning(run, in_brief=True)
+    curves += [scores(run)] if graded else []
+    curves += [rewards(run)] if "rewards" in run.scores else []
     title = f"Rollout time per decode step on {run.card('rollout')}: further left is faster"
     _save_row(folder / "ladder.png", title, LADDER_NOTE, ladder, shared_rows=True)
     model, data = (Path(run.config[key]).name for key in ("model", "data"))
-    title = f"Training {model} on {data}"
+    title = f"{'Training' if run.config['steps'] else 'Untrained'} {model} on {data}"
     if seconds := run.metrics and run.metrics[-1].get("seconds"):
         card = run.records["train"].hardware.gpu or "the CPU"
         title += f": {run.metrics[-1]['step']} steps in {seconds / 60:.1f} minutes on {card}"
-    _save_row(folder / "learning.png", title, LEARNING_NOTE, curves, shared_rows=False)
+    note = LEARNING_NOTE + GRADING_NOTE * graded
+    _save_row(folder / "learning.png", title, note, curves, shared_rows=False)
 
 
 def _save_row(
@@ -129,8 +145,9 @@ def _save_row(
 ) -> None:
     path.unlink(missing_ok=True)
     if charts:
+        width = 10.5 if shared_rows else max(10.5, 3.3 * len(charts))
         with matplotlib.rc_context(STYLE):
-            canvas = Canvas((10.5, charts[0].height + 0.85), layout="constrained")
+            canvas = Canvas((width, charts[0].height + 0.85), layout="constrained")
             grid = canvas.subplots(1, len(charts), sharey=shared_rows, squeeze=False)
             for chart, axes in zip(charts, grid[0], strict=True):
                 chart.draw(axes)
@@ -140,5 +157,5 @@ def _save_row(
             canvas.savefig(path, dpi=160)
 
 
-def _height(rows: Sequence[object]) -> float:
+def _height(rows: Sized) -> float:
     return 1.15 + 0.29 * len(rows)

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from drgrpo.evaluate.wording import Score, in_words
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
@@ -32,6 +33,17 @@ class Results:
     @property
     def scores(self) -> Row:
         return self.details("evaluate")
+
+    @property
+    def scores_in_words(self) -> list[Score]:
+        return in_words(self.scores, bool(self.config["steps"])) if self.scores else []
+
+    @cached_property
+    def functions(self) -> list[str]:
+        """The names of the user's reward functions, and of what they log."""
+        keys = (key.removeprefix("validation_") for row in self.metrics for key in row)
+        names = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
+        return [name for name in dict.fromkeys(names) if name != "answer"]
 
     def rows(self, stage: str, name: str) -> list[Row]:
         return read_rows(self.folder / stage / name) if stage in self.records else []

@@ -23,11 +23,9 @@ def summary(run_folder: Path) -> str:
         lines += ["{finding:40}{here!s:24}{article}".format(**row) for row in (heading, *rows)]
     elif skipped := "time_baseline" in records and records["time_baseline"].skipped:
         lines.append(f"The article's findings were not timed: {skipped}.")
-    if scores := results.scores:
-        before, after = (scores[model]["lenient"]["accuracy"] for model in ("before", "after"))
-        gain = "{points:+.1f} points (95%: {low:+.1f} to {high:+.1f})"
-        gain = gain.format(**scores["gain"]["lenient"])
-        lines.append(f"Test accuracy: {before:.1f}% to {after:.1f}%, {gain}")
+    lines += [f"Test {score}" for score in results.scores_in_words]
+    if (best := results.details("train").get("best_step")) is not None:
+        lines.append(f"The model is that of step {best}, the best by validation.")
     for stage, (title, name) in PLACES.items():
         if stage in records:
             lines.append(f"{title}: {run_folder / stage / name}")

@@ -27,12 +27,16 @@ def ablation(config: Config, folder: Path) -> Outcome:
 
 
 def _compare(config: Config, stage: str, folder: Path) -> Outcome:
-    runs = []
+    runs, scored = [], set[str]()
     curves: dict[str, list[Metrics]] = defaultdict(list)
     values: dict[tuple[str, str], list[float]] = defaultdict(list)
     for variant in variants(config, stage):
         metrics = read_rows(RESULTS / variant.run / "train" / "metrics.jsonl")
-        measures = _measures(metrics, read_record(RESULTS / variant.run / "evaluate").details)
+        training, scores = (
+            read_record(RESULTS / variant.run / name).details for name in ("train", "evaluate")
+        )
+        scored |= scores.keys()
+        measures = _measures(metrics, scores, training.get("best_step"))
         runs.append({"variant": variant.label, "seed": variant.seed, "run": variant.run} | measures)
         curves[variant.label].append(metrics)
         for name, value in measures.items():
@@ -48,24 +52,41 @@ def _compare(config: Config, stage: str, folder: Path) -> Outcome:
 
     _write_csv(folder / "runs.csv", runs)
     _write_csv(folder / "summary.csv", summary)
-    plot_curves(curves, folder / "curves.png")
+    plot_curves(curves, folder / "curves.png", "gain" in scored, "rewards" in scored)
     return Outcome(details={"runs": runs, "summary": summary})
 
 
-def _measures(metrics: Metrics, scores: dict[str, Any]) -> dict[str, float | None]:
+def _measures(
+    metrics: Metrics, scores: dict[str, Any], best: int | None
+) -> dict[str, float | None]:
     """One batch is noisy, so figures from training are means over its last fifth."""
-    steps = [row for row in metrics if "reward" in row]
+    steps = [row for row in metrics if row["step"]]
     late = steps[-max(1, len(steps) // 5) :]
-    validated = [row["validation_accuracy"] for row in metrics if "validation_accuracy" in row]
-    wrong = [row["length_wrong"] for row in late if "length_wrong" in row]
-    return {
-        "validation_accuracy": 100 * validated[-1] if validated else None,
-        "test_lenient": scores["after"]["lenient"]["accuracy"],
-        "test_strict": scores["after"]["strict"]["accuracy"],
-        "test_gain_lenient": scores["gain"]["lenient"]["points"],
-        "reward": statistics.fmean(row["reward"] for row in late),
-        "length_wrong": statistics.fmean(wrong) if wrong else None,
-        "train_seconds": steps[-1]["seconds"],
+    validated = [row for row in metrics if best is None or row["step"] <= best]
+
+    def last(name: str, scale: int = 1) -> float | None:
+        return next((scale * row[name] for row in reversed(validated) if name in row), None)
+
+    def mean(name: str) -> float | None:
+        values = [row[name] for row in late if name in row]
+        return statistics.fmean(values) if values else None
+
+    measures = {}
+    if "gain" in scores:
+        measures = {
+            "validation_accuracy": last("validation_accuracy", 100),
+            "test_lenient": scores["after"]["lenient"]["accuracy"],
+            "test_strict": scores["after"]["strict"]["accuracy"],
+            "test_gain_lenient": scores["gain"]["lenient"]["points"],
+        }
+    for name, means in scores.get("rewards", {}).items():
+        measures[f"validation_{name}"] = last(f"validation_{name}")
+        measures[f"test_{name}"] = means.get("after", {}).get("mean")
+        measures[f"test_gain_{name}"] = means.get("gain", {}).get("mean")
+    return measures | {
+        "reward": mean("reward"),
+        "length_wrong": mean("length_wrong") if "gain" in scores else None,
+        "train_seconds": steps[-1]["seconds"] if steps else 0,
     }
 
 
@@ -80,7 +101,8 @@ def _spread(values: list[float]) -> dict[str, Any]:
 
 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)

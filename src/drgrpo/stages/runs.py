@@ -6,12 +6,17 @@ from pathlib import Path
 
 from drgrpo.config.schema import RESULTS
 from drgrpo.errors import UserError
+from drgrpo.evaluate.wording import in_words
 from drgrpo.records.files import is_locked, read_rows
 from drgrpo.records.record import Record, current_records
 from drgrpo.stages.remembered import remembered
 from drgrpo.stages.replaced import holds_a_result, kept_runs
 
 COLUMNS = ("run", "model", "steps", "state", "score")
+VALIDATED = {
+    "validation_accuracy": "validation {:.1%}",
+    "validation_reward": "validation reward {:.3g}",
+}
 
 
 def find_run(name_or_folder: str) -> Path:
@@ -23,14 +28,17 @@ def find_run(name_or_folder: str) -> Path:
 
 
 def list_runs() -> Iterator[tuple[str, ...]]:
-    """A row for each run, followed by the versions of it that were replaced."""
+    """A row for each run and each further score, then the versions of it that were replaced."""
     for run in _run_folders():
         for folder in (run, *kept_runs(run)):
             name = str(folder.relative_to(RESULTS))
             try:
-                yield name, *_describe(folder)
+                model, steps, state, scores = _describe(folder)
             except (UserError, ValueError):  # one damaged run must not hide the others
                 yield name, "", "", f"damaged: see drgrpo audit {name}", ""
+                continue
+            yield name, model, steps, state, "".join(scores[:1])
+            yield from (("", "", "", "", score) for score in scores[1:])
 
 
 def clean(run_folder: Path) -> Iterator[str]:
@@ -48,7 +56,7 @@ def _run_folders() -> list[Path]:
     return sorted(path for path in RESULTS.glob("[!.]*") if path.is_dir())
 
 
-def _describe(folder: Path) -> tuple[str, ...]:
+def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
     settings, records = remembered(folder), current_records(folder)
     metrics = read_rows(folder / "train" / "metrics.jsonl")
     steps = str(metrics[-1]["step"] if metrics else 0)
@@ -60,13 +68,17 @@ def _describe(folder: Path) -> tuple[str, ...]:
         state = "stopped" if metrics else "not trained"
     if not holds_a_result(folder / "train") and "steps" in settings:
         steps += f" of {settings['steps']}"
-    return settings.get("model", ""), steps, state, _score(records.get("evaluate"), metrics)
+    return settings.get("model", ""), steps, state, _scores(records, metrics)
 
 
-def _score(evaluation: Record | None, metrics: list[dict[str, float]]) -> str:
-    if evaluation:
-        return "test {:.1f}% to {:.1f}%".format(*(figure.value for figure in evaluation.figures))
-    for name, text in (("validation_accuracy", "validation {:.1%}"), ("reward", "reward {:.3g}")):
-        if values := [row[name] for row in metrics if name in row]:
-            return text.format(values[-1])
-    return ""
+def _scores(records: dict[str, Record], metrics: list[dict[str, float]]) -> list[str]:
+    if evaluation := records.get("evaluate"):
+        trained = bool(evaluation.config["steps"])
+        return [f"test {score}" for score in in_words(evaluation.details, trained)]
+    if "train" in records and "best_step" in records["train"].details:
+        metrics = [row for row in metrics if row["step"] <= records["train"].details["best_step"]]
+    last = {name: value for row in metrics for name, value in row.items()}
+    scores = [text.format(last[name]) for name, text in VALIDATED.items() if name in last]
+    if not scores and "reward" in last:
+        scores.append(f"reward {last['reward']:.3g}")
+    return [", ".join(scores)]

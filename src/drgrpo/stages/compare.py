@@ -1,0 +1,128 @@
+"""Two runs side by side: the settings that differ, and their trained models problem by problem."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from drgrpo.audit.redact import hashed
+from drgrpo.config import Config
+from drgrpo.errors import UserError
+from drgrpo.evaluate.rows import Row
+from drgrpo.evaluate.scores import summarise
+from drgrpo.evaluate.wording import in_words
+from drgrpo.records.files import read_rows
+from drgrpo.records.record import current_records
+from drgrpo.rewards.checkers import GRADER
+from drgrpo.stages.changes import settings
+
+TRAINED = ("steps", "further_from", "best_step")  # what settings alone do not say
+HASHED = re.compile(r"\[question [0-9a-f]{16}\]")
+REWARD_FILES = "the rewards' files"
+
+
+class Compared:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.records = folder, current_records(folder)
+        if "train" not in self.records:
+            raise UserError(f"{folder} has no record of a finished training: run train there first")
+        train = self.records["train"]
+        self.settings = settings(Config(**train.config), "train")
+        if evaluation := self.records.get("evaluate"):
+            self.settings = settings(Config(**evaluation.config), "evaluate") | self.settings
+        self.fingerprints = train.fingerprints
+        self.trained = {name: train.details.get(name) for name in TRAINED}
+
+    def rows(self) -> list[Row]:
+        """As today's grader reads them, and with the questions hashed as an export's are."""
+        path = self.folder / "evaluate" / "after.jsonl"
+        try:
+            rows: list[Row] = [
+                {"reward": None, "rewards": {}}
+                | row
+                | {"grader": GRADER, "pass_at": None, "question": _as_exported(row["question"])}
+                for row in read_rows(path)
+            ]
+        except (ValueError, KeyError, TypeError):
+            rows = []
+        if len(rows) != self.records["evaluate"].details["problems"]:
+            raise UserError(f"{path} is damaged: see drgrpo audit {self.folder}")
+        return rows
+
+    @property
+    def test_split(self) -> str | None:
+        data = self.records.get("prepare_data")
+        return data.outputs.get("test.jsonl") if data else None
+
+
+def compare(first: Path, second: Path) -> list[str]:
+    a, b = Compared(first), Compared(second)
+    differences = [f"  {line}" for line in _differences(a, b)]
+    heading = "These differ, from A to B:" if differences else "Their settings are the same."
+    return [f"A is {first}", f"B is {second}", heading, *differences, *_scores(a, b)]
+
+
+def _differences(a: Compared, b: Compared) -> Iterator[str]:
+    for name in _differing(a.settings, b.settings):
+        yield f"{name}: {_shown(a.settings[name])} to {_shown(b.settings[name])}"
+    for name in _differing(a.trained, b.trained):
+        if name != "steps" or any(run.trained[name] != run.settings[name] for run in (a, b)):
+            yield f"{name}, as trained: {_shown(a.trained[name])} to {_shown(b.trained[name])}"
+    yield from _differing(a.fingerprints, b.fingerprints)
+
+
+def _scores(a: Compared, b: Compared) -> Iterator[str]:
+    if missing := [str(run.folder) for run in (a, b) if "evaluate" not in run.records]:
+        yield f"No test scores are compared: evaluate has not finished in {' or '.join(missing)}."
+        return
+    ours, theirs = a.rows(), b.rows()
+    pairs = _pairs(ours, theirs)
+    if not len(pairs) == len(ours) == len(theirs):
+        sizes = f"A has {len(ours):,}, B has {len(theirs):,}, and {len(pairs):,} can be paired"
+        yield f"The test problems differ: {sizes}. Give both the same data and dataset settings."
+    elif a.test_split != b.test_split:
+        yield "The test problems differ in their order, other columns or earlier turns."
+    if not pairs:
+        return
+
+    summary = summarise(*zip(*pairs, strict=True))
+    changed = _differing(a.settings, b.settings)
+    weighed_alike = not any(name.startswith("reward.") for name in changed)
+    summary["rewards"] = {
+        name: means
+        for name, means in summary["rewards"].items()
+        if "gain" in means and (weighed_alike or name not in ("reward", "reward/answer"))
+    }
+    yield f"The trained models, from A to B, paired on {len(pairs):,} test problems:"
+    yield from [f"  {score}" for score in in_words(summary)] or ["  They share no score."]
+    if summary["rewards"] and not weighed_alike:
+        yield "The total reward is left out, as the reward's settings differ."
+    if summary["rewards"] and REWARD_FILES in _differing(a.fingerprints, b.fingerprints):
+        yield "Each run was scored by its own version of the rewards' files."
+
+
+def _pairs(ours: list[Row], theirs: list[Row]) -> list[tuple[Row, Row]]:
+    """Chats can share their last turn, so only its place can pair a question that is repeated."""
+    keys = [[(row["question"], row["answer"]) for row in rows] for rows in (ours, theirs)]
+    if keys[0] == keys[1]:
+        return list(zip(ours, theirs, strict=True))
+    counts, by_key = list(map(Counter, keys)), dict(zip(keys[1], theirs, strict=True))
+    return [
+        (row, by_key[key])
+        for key, row in zip(keys[0], ours, strict=True)
+        if counts[0][key] == counts[1][key] == 1
+    ]
+
+
+def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return [name for name in ours if name in theirs and ours[name] != theirs[name]]
+
+
+def _as_exported(question: str) -> str:
+    return question if HASHED.fullmatch(question) else hashed(question)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
