@@ -3,6 +3,7 @@ import shutil
 import sys
 import time
 from itertools import combinations
+from typing import get_args
 
 import pytest
 
@@ -10,14 +11,14 @@ from drgrpo.bench import due, floors, ladder, processes, stages
 from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, selected
 from drgrpo.bench.timing import Result, Task, Timing
 from drgrpo.config import Config
-from drgrpo.config.bench import BenchConfig
+from drgrpo.config.bench import BenchConfig, Peer, WorkloadName
 from drgrpo.config.load import load_config
 from drgrpo.data.prepare import load_split, prepare_data
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_tokenizer
 from drgrpo.records.outcome import Figure
 
-EVERYTHING = BenchConfig(ladder="full", workloads=("small", "wide", "ragged"))
+EVERYTHING = BenchConfig(ladder="full", workloads=get_args(WorkloadName), peers=get_args(Peer))
 
 
 def tiny_task(name="small", model=None):
@@ -117,6 +118,16 @@ def test_capped_and_tight_are_the_gpu_presets_step_under_two_limits():
     capped, tight = (ladder.make_task(Config(), name) for _, name in pairs)
     assert (capped.memory_cap_gib, capped.rows, capped.new_tokens) == (20, 512, 512)
     assert tight == capped.model_copy(update={"name": "tight", "memory_cap_gib": 14})
+
+
+def test_only_the_portable_system_asks_for_older_kernels(tmp_path, monkeypatch):
+    program = tmp_path / "stand_in"
+    program.write_text("#!/bin/sh\necho $DRGRPO_ARCHITECTURE\n")
+    program.chmod(0o755)
+    monkeypatch.setattr(processes, "_python", lambda timing: program)
+    timings = [Timing(system=system, task=tiny_task()) for system in ("drgrpo", "drgrpo_portable")]
+    processes.run(timings, tmp_path)
+    assert [(tmp_path / f"{each.name}.log").read_text() for each in timings] == ["\n", "sm_80\n"]
 
 
 def test_a_system_that_hangs_is_stopped(tmp_path):

@@ -52,7 +52,7 @@ def test_trl_takes_whole_steps_of_full_rows(timing, monkeypatch):
 
 
 def test_a_step_that_learns_nothing_is_a_fault(timing):
-    result = time_steps(timing, "idle", timing.task.load(), lambda seed: {})
+    result = time_steps(timing, "idle", torch.ones(1), lambda seed: {"scoring": 0, "update": 0})
     assert "did not move" in result.faults[0]
 
 

@@ -72,7 +72,7 @@ def _teach(
         ids = torch.cat([prompt, tokens[:-1]])[None]
         with sdpa_kernel(WITHOUT_CUDNN):
             logits = model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
-        yield logits.float().log_softmax(1), tokens
+        yield (logits[:, : task.vocab_size].float() / task.temperature).log_softmax(1), tokens
 
 
 def _chosen(scores: Tensor, tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from drgrpo.bench.timer import graph_microseconds
 from drgrpo.bench.workloads import Workload
@@ -61,13 +62,31 @@ def rollout_floor_ms(config: Any, workload: Workload, ceilings: Ceilings) -> flo
     return 1e3 * ceilings.seconds(weights * BF16_BYTES, 2 * weights * workload.rows)
 
 
-def update_floor_seconds(config: Any, workload: Workload, ceilings: Ceilings) -> float:
+def decoding_seconds(shape: Shape, prompts: Tensor, lengths: Tensor, ceilings: Ceilings) -> float:
+    """Every decode step's products and cache reads, for the rows that are still live in it.
+
+    prompts [B] and lengths [B, G] count tokens. A group reads its prompt once.
+    """
+    weights, seconds = sum(matrix_weights(shape).values()), 0.0
+    for step in range(int(lengths.max())):
+        live = lengths > step
+        rows = int(live.sum())
+        cached = int(prompts[live.any(1)].sum()) + rows * step
+        seconds += ceilings.seconds(weights * BF16_BYTES, 2 * weights * rows)
+        seconds += ceilings.seconds(cached * shape.cache_values_per_token * BF16_BYTES)
+    return seconds
+
+
+def training_flops(shape: Shape, prompt_tokens: int, completion_tokens: int) -> int:
     """The products of one forward and backward pass, with each prompt computed once."""
-    weights = matrix_weights(Shape.of(config))
+    weights = matrix_weights(shape)
     head, layers = weights.pop("head"), sum(weights.values())
-    completions = workload.rows * workload.new_tokens
-    prompts = workload.prompts * workload.prompt_tokens
-    return ceilings.seconds(flops=6 * (layers * (prompts + completions) + head * completions))
+    return 6 * (layers * (prompt_tokens + completion_tokens) + head * completion_tokens)
+
+
+def update_floor_seconds(config: Any, workload: Workload, ceilings: Ceilings) -> float:
+    tokens = workload.prompts * workload.prompt_tokens, workload.rows * workload.new_tokens
+    return ceilings.seconds(flops=training_flops(Shape.of(config), *tokens))
 
 
 def step_floors(config: Any, workload: Workload, ceilings: Ceilings) -> list[Figure]:

@@ -15,15 +15,18 @@ import torch
 from drgrpo.bench import floors, processes
 from drgrpo.bench.systems import SYSTEMS, entries
 from drgrpo.bench.timing import Result, Task, Timing
-from drgrpo.bench.workloads import QWEN_VOCABULARY, WORKLOADS, random_prompts
+from drgrpo.bench.workloads import WORKLOADS, Workload
 from drgrpo.config import Config
+from drgrpo.config.data import DatasetConfig
 from drgrpo.config.load import load_config
+from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.records import fingerprint
 
 RAGGED_CAP = 512
+REAL_STEPS, REAL_PROBLEMS = 10, 1024
 # What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
-MEMORY_CAP_GIB = {"capped": 20, "tight": 14}
+MEMORY_CAP_GIB = {"capped": 20, "tight": 14, "lora_3b": 20}
 log = logging.getLogger(__name__)
 
 
@@ -43,8 +46,10 @@ def make_timings(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Timin
     timings = [
         Timing(system=system, task=tasks[name], settings=config.bench) for system, name in pairs
     ]
-    if config.bench.traces:
-        for timing in timings:
+    for timing in timings:
+        least = SYSTEMS[timing.system].least_samples
+        timing.least_samples = REAL_STEPS if timing.task.problems else least
+        if config.bench.traces:
             timing.trace = config.folder("rungs") / f"{timing.name}.trace.json.gz"
     return timings
 
@@ -52,20 +57,41 @@ def make_timings(config: Config, pairs: Sequence[tuple[str, str]]) -> list[Timin
 def make_task(config: Config, name: str) -> Task:
     if name == "ragged":
         return _ragged(config)
-    workload = WORKLOADS[{"article": "small", "capped": "wide", "tight": "wide"}.get(name, name)]
-    task = Task(
-        name=name,
-        prompts=random_prompts(workload, QWEN_VOCABULARY),
-        group_size=workload.group_size,
-        new_tokens=workload.new_tokens,
-    )
+    if name == "real":
+        return _real(config)
+    if name == "lora_3b":
+        task = Task.of(Workload(name, 32, 8, new_tokens=320), "Qwen2.5-3B")
+        task.update = UpdateConfig.model_validate({"lora_rank": 16})
+    else:
+        task = Task.of(WORKLOADS["wide" if name in ("wide", "capped", "tight") else "small"])
+    task.name, task.memory_cap_gib = name, MEMORY_CAP_GIB.get(name)
     if name == "article":
         article = load_config({"preset": "article"})
         task.top_p, task.update = article.rollout.top_p, article.update
-    if name in MEMORY_CAP_GIB:
+    if name in ("capped", "tight"):
         task.new_tokens = load_config({"preset": "gpu"}).rollout.max_new_tokens
-        task.memory_cap_gib = MEMORY_CAP_GIB[name]
     return task
+
+
+def _real(config: Config) -> Task:
+    from drgrpo.data.sources import read_source
+
+    settings, wide = config.bench, WORKLOADS["wide"]
+    try:
+        problems = read_source(settings.real_data, DatasetConfig()).splits["train"][:REAL_PROBLEMS]
+    except UserError as error:
+        raise UserError(f"bench.real_data: {error}") from error
+    return Task(
+        name="real",
+        prompts=[],
+        problems=[(problem.question, problem.answer) for problem in problems],
+        per_step=wide.prompts,
+        group_size=wide.group_size,
+        new_tokens=320,
+        temperature=0.8,
+        model=str(Path(settings.real_model).expanduser()),
+        update=UpdateConfig(learning_rate=1e-8),  # so that every step samples the start model
+    )
 
 
 def _ragged(config: Config) -> Task:
@@ -137,7 +163,7 @@ def _read(folder: Path, timing: Timing) -> Result | None:
 
 
 def _key(timing: Timing, machine: str) -> str:
-    weights = sorted(Path(timing.task.model).iterdir()) if timing.task.model else []
+    weights = sorted(Path(timing.task.model).glob("*")) if timing.task.model else []
     work = timing.model_dump_json(include={"system", "task", "trace"})
     code = fingerprint.of_code(*entries(SYSTEMS[timing.system].stage))
     facts = (

@@ -1,50 +1,43 @@
 """Other engines' rollouts: vLLM, and transformers' continuous batching."""
 
-import os
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from drgrpo.bench.floors import BF16_BYTES
 from drgrpo.bench.rollouts import measure
 from drgrpo.bench.timing import Result, Sample, Sampler, Timing
+from drgrpo.model.shape import Shape
 
-VLLM_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # used only for top-k and top-p, and compiles with nvcc
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-}
+
+def vllm_settings(architecture: Any, rows: int, length: int) -> dict[str, Any]:
+    """For rows of up to `length` tokens, prompt included."""
+    token_bytes = Shape.of(architecture).cache_values_per_token * BF16_BYTES
+    return {
+        "dtype": "bfloat16",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "max_model_len": length + 1,
+        "max_num_seqs": rows,
+        # Room for every row at full length. vLLM's own estimate needs the GPU to itself.
+        "kv_cache_memory_bytes": rows * (length + 64) * token_bytes,
+        "gpu_memory_utilization": 0.05,
+    }
 
 
 def vllm(timing: Timing) -> Result:
     """Without log-probs and without detokenising, which is vLLM at its fastest."""
-    for name, value in VLLM_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
     from vllm import LLM, SamplingParams
 
     task = timing.task
     length = max(map(len, task.prompts)) + task.new_tokens
     with TemporaryDirectory() as folder:
         # The same weights as every other system's, so that its output can be checked.
-        model = task.load()
-        model.save_pretrained(folder)
-        attention = model.base_model.layers[0].self_attn
-        token_bytes = 2 * 2 * attention.k_proj.out_features * len(model.base_model.layers)
-        del model, attention
+        task.load().save_pretrained(folder)
         torch.cuda.empty_cache()
-        llm = LLM(
-            folder,
-            dtype="bfloat16",
-            skip_tokenizer_init=True,
-            generation_config="vllm",
-            max_model_len=length + 1,
-            max_num_seqs=task.rows,
-            # Room for every row at full length. vLLM's own estimate needs the GPU to itself.
-            kv_cache_memory_bytes=task.rows * (length + 64) * token_bytes,
-            gpu_memory_utilization=0.05,
-        )
+        llm = LLM(folder, **vllm_settings(task.architecture(), task.rows, length))
     prompts = [{"prompt_token_ids": prompt} for prompt in task.prompts]
 
     def sample(new_tokens: int, seed: int) -> Sample:
@@ -60,7 +53,7 @@ def vllm(timing: Timing) -> Result:
         # A trainer's weights change between rollouts, so no prompt is left in the cache.
         llm.reset_prefix_cache()
         requests = llm.generate(prompts, settings, use_tqdm=False)
-        return _padded([row.token_ids for request in requests for row in request.outputs])
+        return Sample.of([row.token_ids for request in requests for row in request.outputs])
 
     return measure(timing, lambda: sample, explained=False)
 
@@ -94,13 +87,8 @@ def generate_batch(timing: Timing) -> Result:
                 max_new_tokens=new_tokens,
                 persistent_manager=True,
             )
-            return _padded([output.generated_tokens for output in outputs.values()])
+            return Sample.of([output.generated_tokens for output in outputs.values()])
 
         return sample
 
     return measure(timing, build, explained=False)
-
-
-def _padded(rows: list[list[int]]) -> Sample:
-    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1)
-    return Sample(tokens, torch.tensor([len(row) for row in rows]))

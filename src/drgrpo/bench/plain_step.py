@@ -8,7 +8,7 @@ from torch import Tensor
 from drgrpo import objective
 from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.rollouts import BRIEF
-from drgrpo.bench.steps import Phases, clock, made_up_tokenizer, mixed_rewards, time_steps
+from drgrpo.bench.steps import Phases, a_weight, clock, made_up_tokenizer, mixed_rewards, time_steps
 from drgrpo.bench.timing import Result, Timing, left_padded
 
 
@@ -45,7 +45,7 @@ def plain_step(timing: Timing) -> Result:
         }
 
     step(0, min(BRIEF[1], task.new_tokens))
-    return time_steps(timing, "plain_loop", model, step)
+    return time_steps(timing, "plain_loop", a_weight(model), step)
 
 
 def _logprobs(model: Any, prompts: Tensor, tokens: Tensor) -> Tensor:

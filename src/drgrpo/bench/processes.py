@@ -72,7 +72,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=threads | dict(os.environ),
+                env={**threads, **os.environ, **SYSTEMS[timing.system].environment},
                 bufsize=0,
                 start_new_session=True,  # so that `_stop` reaches the processes that it starts
             )
@@ -136,7 +136,7 @@ def _stop(workers: list[Worker]) -> None:
 
 def _python(timing: Timing) -> str:
     """vLLM pins other versions of our dependencies, so it may have an environment of its own."""
-    if timing.system != "vllm" or timing.settings.vllm_python is None:
+    if "vllm" not in SYSTEMS[timing.system].needs or timing.settings.vllm_python is None:
         return sys.executable
     if found := shutil.which(Path(timing.settings.vllm_python).expanduser()):
         return str(found)

@@ -9,14 +9,16 @@ import torch
 from drgrpo.bench import checks
 from drgrpo.bench.floors import floor_figure, rollout_floor_ms
 from drgrpo.bench.stock_graph import StockGraph
+from drgrpo.bench.systems import PORTABLE
 from drgrpo.bench.timer import wall_seconds
 from drgrpo.bench.timing import Result, Sample, Sampler, Timing
 from drgrpo.bench.workloads import Workload
-from drgrpo.config.bench import BenchConfig
+from drgrpo.errors import UserError
 from drgrpo.integration.activity import Activity, gpu_activity
 from drgrpo.integration.guard import Compilation, faults, watch_compiler
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
+from drgrpo_kernels import library
 
 BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow system's whole rollout
 
@@ -50,6 +52,13 @@ def engine(timing: Timing) -> Result:
     return measure(timing, build, guarded=True)
 
 
+def portable(timing: Timing) -> Result:
+    """The engine, in a process whose environment asks for an older card's kernels."""
+    if torch.cuda.is_available() and (found := library.card().architecture) != PORTABLE:
+        raise UserError(f"The kernels in use are those of {found}, not of {PORTABLE}.")
+    return engine(timing)
+
+
 def measure(
     timing: Timing,
     build: Callable[[], Sampler],
@@ -71,10 +80,12 @@ def measure(
 
     timing.begin("time")
     samples: list[Sample] = []
+    seconds: list[float] = []
     with watch_compiler() as later:
-        seconds = repeat(
-            lambda: samples.append(sampler(task.new_tokens, len(samples))), timing.settings
-        )
+        while timing.wants_more(seconds):
+            seconds += wall_seconds(
+                lambda: samples.append(sampler(task.new_tokens, len(samples))), 1
+            )
     steps = [int(sample.lengths.max()) for sample in samples]
     per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
     figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)
@@ -101,14 +112,6 @@ def begin_profile(timing: Timing) -> None:
     """Starts the profiler while other systems start theirs. It slows launches from then on."""
     gpu_activity(lambda: None)
     timing.begin("profile")
-
-
-def repeat(call: Callable[[], object], settings: BenchConfig) -> list[float]:
-    """Seconds for each call. A slow system stops early, once it has used `repeat_seconds`."""
-    seconds: list[float] = []
-    while len(seconds) < settings.repeats and sum(seconds) < settings.repeat_seconds:
-        seconds += wall_seconds(call, 1)
-    return seconds
 
 
 def _profile(timing: Timing, sampler: Sampler, brief: bool) -> Activity:

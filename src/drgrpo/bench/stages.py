@@ -106,8 +106,11 @@ def _why_not(config: Config, stage: str) -> str | None:
 
 
 def _absent(system: str, config: Config) -> str | None:
-    if system == "trl" and not find_spec("trl"):
-        return "it is not installed, so run pip install -e '.[trl]' in the checkout"
-    if system == "vllm" and not (config.bench.vllm_python or find_spec("vllm")):
-        return "it is not installed, so give it an environment and set bench.vllm_python"
+    needs = SYSTEMS[system].needs
+    if "vllm" in needs and config.bench.vllm_python:
+        return None
+    if "vllm" in needs and not find_spec("vllm"):
+        return "vLLM is not installed, so give it an environment and set bench.vllm_python"
+    if "trl" in needs and not find_spec("trl"):
+        return "TRL is not installed, so run pip install -e '.[trl]' in the checkout"
     return None

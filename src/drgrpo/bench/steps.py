@@ -1,18 +1,19 @@
 """Times a whole training step: rollout, reward, scoring and update."""
 
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from drgrpo.answers import is_correct
+from drgrpo.bench import checks
 from drgrpo.bench.floors import step_floors
-from drgrpo.bench.rollouts import repeat
-from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.timing import Result, Sample, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
@@ -23,14 +24,12 @@ Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 
 
 def drgrpo_step(timing: Timing) -> Result:
-    task = timing.task
+    task, architecture = timing.task, timing.task.architecture()
     if task.memory_cap_gib and torch.cuda.is_available():
         share = task.memory_cap_gib * 2**30 / torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
-    model = task.load(torch.float32)
-    tokenizer = made_up_tokenizer(model.config.vocab_size)
-    engine = Engine(model)
-    updater = Updater(model, task.update, model.config.vocab_size, 1.0, engine.dtype)
+    tokenizer = made_up_tokenizer(architecture.vocab_size)
+    engine, updater, trained = _learner(task)
 
     def step(seed: int) -> Phases:
         started = clock()
@@ -54,34 +53,83 @@ def drgrpo_step(timing: Timing) -> Result:
         }
 
     step(0)
-    result = time_steps(timing, "drgrpo", model, step)
+    result = time_steps(timing, "drgrpo", trained, step)
     if timing.ceilings and task.name in WORKLOADS:
-        result.figures += step_floors(model.config, WORKLOADS[task.name], timing.ceilings)
+        result.figures += step_floors(architecture, WORKLOADS[task.name], timing.ceilings)
     return result
 
 
-def time_steps(timing: Timing, system: str, model: Any, step: Callable[[int], Phases]) -> Result:
-    """`step` is warm, takes a seed, and returns its phases if it can tell them apart."""
-    workload = timing.task.name
-    watched = model.base_model.layers[0].mlp.up_proj.weight
-    before = watched.detach().clone()
-    timing.begin("time")
-    steps: list[Phases] = []
-    seconds = repeat(lambda: steps.append(step(len(steps) + 1)), timing.settings)
+def _learner(task: Task) -> tuple[Engine, Updater, Tensor]:
+    """With one of the weights that its steps must move."""
+    model = task.load(torch.float32)
+    engine = Engine(model)
+    updater = Updater(model, task.update, model.config.vocab_size, 1.0, engine.dtype)
+    return engine, updater, a_weight(model)
 
-    result = Result(figures=[Figure.median("train_step", workload, system, "s", seconds)])
-    if steps[0]:
-        updates = [phases["scoring"] + phases["update"] for phases in steps]
-        result.figures.append(Figure.median("update", workload, system, "s", updates))
-        result.phases = {"system": system, "workload": workload} | {
-            name: statistics.median(phases[name] for phases in steps) for name in steps[0]
+
+def a_weight(model: Any) -> Tensor:
+    return model.base_model.layers[0].mlp.up_proj.weight
+
+
+def time_steps(
+    timing: Timing, system: str, weight: Tensor, step: Callable[[int], Phases]
+) -> Result:
+    """`step` is warm, and takes a seed."""
+    steps = Steps(timing, system, weight)
+    while timing.wants_more(steps.seconds):
+        started = clock()
+        phases = step(len(steps.seconds) + 1)
+        steps.add(clock() - started, phases)
+    return steps.result()
+
+
+class Steps:
+    """The timed steps of a warm system. Making it waits for the system's turn."""
+
+    def __init__(self, timing: Timing, system: str, weight: Tensor) -> None:
+        self.timing, self.system = timing, system
+        self.weight, self.before = weight, weight.detach().clone()
+        self.seconds: list[float] = []
+        self.rows: list[dict[str, float]] = []
+        timing.begin("time")
+
+    def add(
+        self,
+        seconds: float,
+        phases: Phases,
+        lengths: Sequence[int] = (),
+        rewards: Sequence[float] = (),
+    ) -> None:
+        """Each completion's length and reward show whether two systems did the same work."""
+        row = dict(phases)
+        if lengths:
+            row["tokens_per_second"] = sum(lengths) / seconds
+            row["mean_length"], row["mean_reward"] = fmean(lengths), fmean(rewards)
+        self.seconds.append(seconds)
+        self.rows.append(row)
+        print(f"{seconds:.3f} s: {row}", flush=True)
+
+    def result(self, last: dict[str, Any] | None = None, sample: Sample | None = None) -> Result:
+        """`sample` is the last step's, to be checked, and `last` what that changes in the task."""
+        task = self.timing.task
+        measured = {
+            "train_step": ("s", self.seconds),
+            "update": ("s", [row["scoring"] + row["update"] for row in self.rows]),
         }
-    if torch.cuda.is_available():
-        peak = [torch.cuda.max_memory_allocated() / 2**30]
-        result.figures.append(Figure.median("peak_memory", workload, system, "GiB", peak))
-    if torch.equal(before, watched) or not watched.isfinite().all():
-        result.faults.append("wrong output: the weights did not move, or are not finite")
-    return result
+        if torch.cuda.is_available():
+            measured["peak_memory"] = "GiB", [torch.cuda.max_memory_allocated() / 2**30]
+        medians = {name: median(row[name] for row in self.rows) for name in self.rows[0]}
+        result = Result(
+            figures=[Figure.median(m, task.name, self.system, *it) for m, it in measured.items()],
+            phases={"system": self.system, "workload": task.name} | medians,
+        )
+        if torch.equal(self.before, self.weight) or not self.weight.isfinite().all():
+            result.faults.append("wrong output: the weights did not move, or are not finite")
+        if sample:
+            self.timing.begin("check")
+            result.checks = checks.check(task.model_copy(update=last), sample)
+            result.faults += checks.failures(result.checks)
+        return result
 
 
 def mixed_rewards(completions: list[str], **_: object) -> list[float]:

@@ -1,6 +1,6 @@
 """Every system that is timed: where its code is, which stage times it, and on what."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from drgrpo.config.bench import BenchConfig
@@ -10,11 +10,24 @@ ARTICLES = ("small",)  # the size at which the article made its findings
 # Workloads, each with the GiB of GPU memory to leave for it.
 GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
-STEP = {"small": 18, "wide": 30, "capped": 21, "tight": 15}
+STEP = {"small": 18, "wide": 30, "capped": 21, "tight": 15, "lora_3b": 21}
 KERNELS = {"small": 4, "wide": 12}
 VLLM = {"small": 12, "wide": 20, "ragged": 20}
 BATCH = {"small": 8, "wide": 16}
-TRL = {"small": 24, "wide": 48}
+TRL = {"small": 20, "wide": 52}
+TRL_VLLM = {"small": 24, "wide": 56, "real": 74}
+
+PORTABLE = "sm_80"
+FOR_VLLM = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # used only for top-k and top-p, and compiles with nvcc
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+# Micro-batches of ever new lengths would otherwise hoard the memory left for other systems.
+FOR_TRL = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class System(NamedTuple):
@@ -22,11 +35,15 @@ class System(NamedTuple):
     function: str  # module:function in this package; takes a Timing and returns a Result
     workloads: dict[str, int] = GENERATE
     short: Collection[str] = ()  # its workloads in the short ladder
+    needs: tuple[str, ...] = ()  # optional packages
+    environment: Mapping[str, str] = {}
+    least_samples: int = 1
 
 
 SYSTEMS = {
     "kernels": System(MICRO, "micro:kernels", KERNELS, KERNELS),
     "scaling": System(MICRO, "scaling:scaling", {"wide": 24}),
+    "shapes": System(MICRO, "shapes:shapes", {"shapes": 52}, ("shapes",)),
     "generate": System(BASELINE, "generate_systems:plain", short=ARTICLES),
     "generate_torch_compile": System(BASELINE, "generate_systems:torch_compile"),
     "generate_gpu_inputs": System(BASELINE, "generate_systems:gpu_inputs"),
@@ -36,11 +53,22 @@ SYSTEMS = {
     "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLES),
     "stock_graph": System(BASELINE, "rollouts:stock_graph", ROLLOUT, ROLLOUT),
     "drgrpo": System(FUSED, "rollouts:engine", ROLLOUT, ROLLOUT),
+    "drgrpo_portable": System(
+        FUSED,
+        "rollouts:portable",
+        {"small": 4, "wide": 10},
+        environment={"DRGRPO_ARCHITECTURE": PORTABLE},
+    ),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
     "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
-    "vllm": System(PEERS, "peers:vllm", VLLM, VLLM),
+    "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 48}, ("real",)),
+    "vllm": System(PEERS, "peers:vllm", VLLM, VLLM, ("vllm",), FOR_VLLM),
     "generate_batch": System(PEERS, "peers:generate_batch", BATCH, BATCH),
-    "trl": System(PEERS, "trl_step:trl_step", TRL, TRL),
+    "trl": System(PEERS, "trl_step:trl_step", TRL, TRL, ("trl",), FOR_TRL),
+    "trl_vllm": System(
+        PEERS, "trl_vllm:trl_vllm", TRL_VLLM, TRL_VLLM, ("trl", "vllm"), FOR_TRL | FOR_VLLM, 3
+    ),
+    "trl_drgrpo": System(PEERS, "trl_step:trl_drgrpo", {"real": 70}, ("real",), ("trl",), FOR_TRL),
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, Field
@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from drgrpo.bench.floors import Ceilings
-from drgrpo.bench.workloads import qwen_shaped_model
+from drgrpo.bench.workloads import (
+    ARCHITECTURES,
+    USUAL_SHAPE,
+    Workload,
+    random_prompts,
+    shaped_config,
+    shaped_model,
+)
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
 from drgrpo.records.outcome import Figure
@@ -27,26 +34,51 @@ class Task(BaseModel):
     group_size: int
     new_tokens: int
     eos_ids: list[int] = []  # with none, every row runs to new_tokens
-    model: str | None = None  # a folder; with none, random weights in Qwen2.5-0.5B's shape
+    model: str | None = None  # a folder or hub name; with none, random weights in `shape`
+    shape: str = USUAL_SHAPE
+    vocab_size: int | None = None  # if the last embedding rows are never drawn
+    temperature: float = 1.0
     top_p: float = 1.0
     update: UpdateConfig = UpdateConfig()
     memory_cap_gib: float | None = None
+    # Questions and answers in place of `prompts`, and how many of them a step takes.
+    problems: list[tuple[str, str]] = []
+    per_step: int | None = None
+
+    @classmethod
+    def of(cls, workload: Workload, shape: str = USUAL_SHAPE) -> Self:
+        return cls(
+            name=workload.name,
+            prompts=random_prompts(workload, ARCHITECTURES[shape].vocab_size),
+            group_size=workload.group_size,
+            new_tokens=workload.new_tokens,
+            shape=shape,
+        )
+
+    @property
+    def groups(self) -> int:
+        return self.per_step or len(self.prompts)
 
     @property
     def rows(self) -> int:
-        return len(self.prompts) * self.group_size
+        return self.groups * self.group_size
+
+    def architecture(self) -> Any:
+        from drgrpo.model.loading import load_architecture  # not in a stage's own process
+
+        return load_architecture(self.model) if self.model else shaped_config(self.shape)
 
     def row_prompts(self) -> list[list[int]]:
         return [prompt for prompt in self.prompts for _ in range(self.group_size)]
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
         """The model, by default in bf16 on a GPU, with none of its checkpoint's sampling."""
-        from drgrpo.model.loading import default_device, load_model  # not in a stage's own process
+        from drgrpo.model.loading import default_device, load_model
 
         device = default_device()
         dtype = dtype or (torch.bfloat16 if torch.cuda.is_available() else torch.float32)
         if self.model is None:
-            model = qwen_shaped_model(dtype, device)
+            model = shaped_model(self.shape, dtype, device)
         else:
             model = load_model(self.model, dtype=dtype, device=device)
         model.generation_config = type(model.generation_config)()
@@ -57,6 +89,7 @@ class Timing(BaseModel):
     system: str
     task: Task
     settings: BenchConfig = BenchConfig()
+    least_samples: int = 1
     trace: Path | None = None
     ceilings: Ceilings | None = None  # with none, there are no floors
     # Waits for the system's turn at one of PHASES. It may leave out any but the first.
@@ -64,7 +97,13 @@ class Timing(BaseModel):
 
     @property
     def name(self) -> str:
-        return f"{self.system}-{self.task.name}"
+        return self.system if self.system == self.task.name else f"{self.system}-{self.task.name}"
+
+    def wants_more(self, seconds: Sequence[float]) -> bool:
+        """Given its samples so far. A slow system stops once it has used `repeat_seconds`."""
+        settings = self.settings
+        in_time = len(seconds) < settings.repeats and sum(seconds) < settings.repeat_seconds
+        return in_time or len(seconds) < self.least_samples
 
 
 class Result(BaseModel):
@@ -75,6 +114,7 @@ class Result(BaseModel):
     explanation: dict[str, Any] | None = None
     phases: dict[str, Any] | None = None
     tables: dict[str, list[dict[str, Any]]] = {}  # further rows for its stage's record
+    note: str = ""  # for the log
     checks: dict[str, Any] = {}
     faults: list[str] = []
     ceilings: Ceilings | None = None
@@ -88,6 +128,9 @@ class Result(BaseModel):
             parts.append(f"{whose}{figure.measure} {figure.value:.3g} {figure.unit}")
         if self.figures and (samples := self.figures[0].samples):
             parts[0] += f" ({min(samples):.3g} to {max(samples):.3g})"
+        if self.phases:
+            shown = {name: it for name, it in self.phases.items() if isinstance(it, float)}
+            parts.append(", ".join(f"{name} {value:.3g}" for name, value in shown.items()))
         if self.explanation:
             parts.append(
                 "{kernel_launches:.1f} kernel and {graph_launches:.1f} graph launches a step, "
@@ -95,13 +138,19 @@ class Result(BaseModel):
             )
             parts += [f"graph break: {reason}" for reason in self.explanation["graph_breaks"][:1]]
         parts.append(", ".join(f"{phase} {spent:.1f} s" for phase, spent in self.seconds.items()))
-        return "; ".join(parts)
+        return f"{'; '.join(parts)}\n{self.note}".rstrip()
 
 
 class Sample(NamedTuple):
     tokens: Tensor  # [N, C]
     lengths: Tensor  # [N], EOS included
     logprobs: Tensor | None = None  # [N, C], from the systems that give them
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> "Sample":
+        tokens = [torch.tensor(row) for row in rows]
+        lengths = torch.tensor([len(row) for row in rows])
+        return cls(pad_sequence(tokens, batch_first=True, padding_value=-1), lengths)
 
 
 Sampler = Callable[[int, int], Sample]  # takes a number of new tokens and a seed

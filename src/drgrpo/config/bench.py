@@ -6,8 +6,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from drgrpo.config.section import Section
 
-WorkloadName = Literal["small", "wide", "ragged", "capped", "tight"]
-Peer = Literal["vllm", "trl", "generate_batch"]
+WorkloadName = Literal["small", "wide", "ragged", "capped", "tight", "real", "lora_3b", "shapes"]
+Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo"]
 
 
 class BenchConfig(Section):
@@ -15,6 +15,8 @@ class BenchConfig(Section):
     ladder: Literal["short", "full"] = "short"
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
     vllm_python: str | None = None
+    real_model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    real_data: str = "openai/gsm8k"
     repeats: PositiveInt = 5
     repeat_seconds: PositiveFloat = 10.0
     parallel: PositiveInt = 8

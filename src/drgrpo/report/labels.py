@@ -15,9 +15,12 @@ SYSTEMS = {
     "vllm": "vLLM",
     "plain_loop": "plain loop",
     "trl": "TRL",
+    "trl_vllm": "TRL with vLLM",
+    "trl_drgrpo": "TRL with our engine",
     "stock_graph": "PyTorch in a CUDA graph",
     "sdpa_hf": "SDPA as in transformers",
     "sdpa_best": "SDPA at its best",
+    "drgrpo_portable": "drgrpo, sm_80 code",
     "drgrpo": "drgrpo",
     "floor": "floor",
 }
@@ -36,6 +39,8 @@ WORKLOADS = {
     "ragged": "real lengths",
     "capped": "the gpu preset in 20 GiB",
     "tight": "the gpu preset in 14 GiB",
+    "real": "SmolLM2-360M on GSM8K",
+    "lora_3b": "LoRA on 3B in 20 GiB",
     "article": "the article's settings",
 }
 PHASES = ("rollout", "reward", "scoring", "update")

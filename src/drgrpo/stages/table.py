@@ -29,6 +29,7 @@ RECIPE = ("steps", "seed", "reward", "rollout", "update", "train")
 TRAINING = (*DATA, *RECIPE, "gpu", "kernels", "the model's files", "the rewards' files")
 MICRO = ("gpu", "bench.workloads", "bench.ladder")
 LADDER = (*MICRO, "bench.repeats", "bench.repeat_seconds", "bench.traces")
+REAL = ("bench.real_model", "bench.real_data")
 SHAPE_NOTHING = ("train.checkpoint_every", "train.keep_checkpoints", "train.resume_after_upgrade")
 GPU_ONLY = ("verify_kernels", "microbench", "time_baseline", "time_fused", "compare_peers")
 
@@ -97,14 +98,14 @@ STAGES = {
     "time_fused": Stage(
         "Time rollouts and training steps with our kernels.",
         "drgrpo.bench.stages:time_fused",
-        (*LADDER, "kernels"),
+        (*LADDER, *REAL, "kernels"),
         _reads(kernels=True, ragged=True),
         entries("time_fused"),
     ),
     "compare_peers": Stage(
         "Time vLLM, TRL and generate_batch on the same workloads.",
         "drgrpo.bench.stages:compare_peers",
-        (*LADDER, "bench.peers", "bench.vllm_python"),
+        (*LADDER, *REAL, "bench.peers", "bench.vllm_python"),
         _reads(ragged=True),
         entries("compare_peers"),
     ),
