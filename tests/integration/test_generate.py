@@ -57,13 +57,15 @@ def test_left_padded_rows_get_the_stock_logits(tiny_model, family, options):
     assert len(calls) == (NEW - 1) * model.config.num_hidden_layers
 
 
-def test_sampling_several_sequences_gives_the_stock_tokens(tiny_model):
+@pytest.mark.parametrize("prompts", [PROMPTS, [[5, 6], [7, 8]]], ids=["padded", "unpadded"])
+def test_sampling_several_sequences_gives_the_stock_tokens(tiny_model, prompts):
     model, options = tiny_model(), {"do_sample": True, "num_return_sequences": 2}
     torch.manual_seed(1)
-    expected = generate(model, **options)
-    use_fused_attention(model)
+    expected = generate(model, prompts, **options)
+    calls = counted(model)
     torch.manual_seed(1)
-    assert torch.equal(generate(model, **options), expected)
+    assert torch.equal(generate(model, prompts, **options), expected)
+    assert calls
 
 
 def test_one_token_prompt_and_embeddings_as_prompt_are_served(tiny_model):

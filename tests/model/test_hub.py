@@ -79,6 +79,8 @@ def hub(tiny_model_folder, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        # A shared client, which keeps the endpoint that it was made with.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         yield server
         server.shutdown()
 

@@ -69,9 +69,13 @@ def _prepare_cache(
     if reason := _unfit_model(model) or _unfit_call(model, settings, arguments, mode, length):
         warnings.warn(f"This call does not use the fused attention: {reason}.", stacklevel=4)
     else:
-        if arguments.get("past_key_values") is None:
+        if _cache(arguments) is None:
             settings.cache_implementation = "static"  # `settings` is this call's own copy
-        arguments["left_padding"] = (arguments["attention_mask"] == 0).sum(1).to(model.device)
+            _drop_frozen_cache(model)
+        mask = arguments.get("attention_mask")
+        if mask is None:  # later versions of transformers drop a mask that hides nothing
+            mask = torch.ones(batch_size * settings.num_return_sequences, 1)
+        arguments["left_padding"] = (mask == 0).sum(1).to(model.device)
         model.base_model._fused_decode.refresh()
     type(model)._prepare_cache_for_generation(model, settings, arguments, mode, batch_size, length)
 
@@ -88,8 +92,22 @@ def _forward(backbone: Any, *args: Any, left_padding: Any = None, **kwargs: Any)
     if left_padding is None:
         return type(backbone).forward(backbone, *args, **kwargs)
     return backbone._fused_decode.step(
-        kwargs["input_ids"], kwargs["position_ids"], kwargs["past_key_values"], left_padding
+        kwargs["input_ids"], kwargs["position_ids"], _cache(kwargs), left_padding
     )
+
+
+def _cache(arguments: dict[str, Any]) -> Any:
+    """transformers 5.27 renamed the argument."""
+    return arguments.get("cache", arguments.get("past_key_values"))
+
+
+def _drop_frozen_cache(model: Any) -> None:
+    """Before 5.15, transformers reuses the last call's cache, even one from inference mode."""
+    kept = vars(model).get("_cache")
+    if kept is not None and not torch.is_inference_mode_enabled():
+        keys = kept.layers[0].keys
+        if keys is not None and keys.is_inference():
+            del model._cache
 
 
 def _unfit_model(model: Any) -> str | None:
@@ -106,7 +124,7 @@ def _unfit_model(model: Any) -> str | None:
 def _unfit_call(
     model: Any, settings: Any, arguments: dict[str, Any], mode: Any, length: int
 ) -> str | None:
-    mask, cache = arguments.get("attention_mask"), arguments.get("past_key_values")
+    mask, cache = arguments.get("attention_mask"), _cache(arguments)
     joined = model.base_model._fused_decode.weight
     if (joined.device, joined.dtype) != (model.device, model.dtype):
         return "the model has been moved or cast, so call use_fused_attention again"
@@ -120,7 +138,7 @@ def _unfit_call(
         return "autocast is set to another type than the model's"
     if model.training and model.config.attention_dropout:
         return "attention dropout is on, so call model.eval()"
-    if mask is None or bool((mask[:, 1:].bool() < mask[:, :-1].bool()).any()):
+    if mask is not None and bool((mask[:, 1:].bool() < mask[:, :-1].bool()).any()):
         return "padding must be on the left, so set padding_side='left' on the tokenizer"
     if settings.use_cache is False or settings.cache_implementation not in (None, "static"):
         return "it needs the static cache"
