@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -23,11 +22,11 @@ def why_no_kernels_run(kernels: str) -> str | None:
     return TORCH_KERNELS if kernels == "torch" else None
 
 
-def compute_dtype(model: Any) -> torch.dtype:
-    """bf16 on a GPU that multiplies it natively, fp32 on an older one, the model's own on a CPU."""
-    if model.device.type != "cuda":
-        return model.dtype
-    native = torch.cuda.get_device_capability(model.device) >= (8, 0)
+def compute_dtype(device: torch.device, on_a_cpu: torch.dtype = torch.float32) -> torch.dtype:
+    """bf16 on a GPU that multiplies it natively, and fp32 on an older one."""
+    if device.type != "cuda":
+        return on_a_cpu
+    native = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if native else torch.float32
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,7 @@ from drgrpo.rollout.cache import Cache, Capacity, default_budget, plan
 from drgrpo.rollout.decoding import Decoding
 from drgrpo.rollout.prefill import runs_within
 from drgrpo.rollout.sampling import Sampling
-from drgrpo.rollout.scheduler import Scheduler
+from drgrpo.rollout.scheduler import Ended, Scheduler
 from drgrpo.rollout.step import Step
 from drgrpo_kernels.sampling import row_streams
 
@@ -36,6 +37,7 @@ class Engine:
     `vocab_size` leaves out embedding rows that no token uses; by default it is the length of the
     tokenizer stored with the model. `memory_gib` bounds the KV cache; by default it is a quarter
     of the device's memory. `kernels="torch"` runs a GPU on the kernels' references, as a CPU does.
+    `_decoder` is the trainer's own copy of the weights, which it keeps up to date itself.
     """
 
     def __init__(
@@ -47,12 +49,15 @@ class Engine:
         kernels: Literal["cute", "torch"] = "cute",
         dtype: torch.dtype | None = None,
         memory_gib: float | None = None,
+        _decoder: Decoder | None = None,
     ) -> None:
         if kernels not in ("cute", "torch"):
             raise UserError(f"`kernels` must be 'cute' or 'torch', not {kernels!r}.")
-        self._model, self._device = model, model.device
-        self.dtype = dtype or compute_dtype(model)
-        self._decoder = Decoder(model, self.dtype).requires_grad_(False)
+        self._model, self._copies = model, _decoder is None
+        self._decoder = _decoder or Decoder(
+            model, dtype or compute_dtype(model.device, model.dtype)
+        )
+        self._device, self.dtype = self._decoder.device, self._decoder.head.dtype
         shape = self._decoder.shape
         self._cute = kernels == "cute" and self._device.type == "cuda"
         if self._cute:
@@ -78,26 +83,44 @@ class Engine:
         ignore_eos: bool = False,
         first_row: int = 0,
         on_progress: Callable[[int], None] | None = None,
+        on_finished: Callable[[list[int], Rollout], None] | None = None,
     ) -> Rollout:
         """Temperature 0 is greedy. A token's randomness depends on the seed, its position and
-        `first_row` plus its row, and on nothing else in the batch."""
+        `first_row` plus its row, and on nothing else in the batch.
+
+        `on_finished` gets rows that have ended, and their part of the result on the CPU. It is
+        called while the GPU decodes the others.
+        """
         settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
         self._check(prompts, group_size, max_new_tokens, seed)
         sizes = list(map(len, prompts))
-        decoding = self._reserve(plan(sizes, group_size, max_new_tokens, self._budget))
-        self._decoder.load(self._model)
+        # The plan, not the cache that happens to be there, decides how rows are batched.
+        planned = plan(sizes, group_size, max_new_tokens, self._budget)
+        decoding = self._reserve(planned)
+        if self._copies:
+            self._decoder.load(self._model)
 
         count = len(prompts) * group_size
         streams = row_streams(seed, torch.arange(count) + first_row)
         tokens = torch.empty(count, max_new_tokens, dtype=torch.int64, device=self._device)
         logprobs = torch.empty_like(tokens, dtype=torch.float32)
         lengths = tokens.new_empty(count)
-        for wave in runs_within(prompts, decoding.cache.capacity.prompt_tokens):
+
+        def report(first: int, ended: Ended) -> None:
+            if on_finished:
+                part = self._tidy(ended.tokens, ended.logprobs, ended.lengths, ignore_eos)
+                on_finished([first + row for row in ended.rows], part)
+            if on_progress:
+                on_progress(len(ended.rows))
+
+        for wave in runs_within(prompts, planned.prompt_tokens):
             rows = slice(wave.start * group_size, wave.stop * group_size)
             results = tokens[rows], logprobs[rows], lengths[rows]
-            scheduler = Scheduler(decoding.cache, prompts[wave], streams[rows], *results)
+            scheduler = Scheduler(
+                decoding.cache, planned.slots, prompts[wave], streams[rows], *results
+            )
             decoding.prefill([prompt[:-1] for prompt in prompts[wave]])
-            decoding.decode(scheduler, settings, on_progress)
+            decoding.decode(scheduler, settings, partial(report, rows.start))
         return self._tidy(tokens, logprobs, lengths, ignore_eos)
 
     def _reserve(self, needed: Capacity) -> Decoding:
@@ -131,7 +154,7 @@ class Engine:
                 )
 
     def _tidy(self, tokens: Tensor, logprobs: Tensor, lengths: Tensor, ignore_eos: bool) -> Rollout:
-        inside = torch.arange(tokens.shape[1], device=self._device) < lengths[:, None]
+        inside = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
         final = tokens.gather(1, lengths[:, None] - 1)
         stop_ids = tokens.new_tensor(() if ignore_eos else self._eos_ids)
         logprobs = logprobs.where(inside, 0)
