@@ -25,12 +25,17 @@ def fit(
     *,
     rewards: Sequence[Callable[..., Any]] = (),
     validation: Iterable["Problem | Mapping[str, Any]"] = (),
+    loss: Callable[..., Any] | None = None,
+    advantage: Callable[..., Any] | None = None,
+    on_step: Callable[[dict[str, float]], object] | None = None,
     **settings: Any,
 ) -> Trained:
-    """Trains on `problems`: Problems, or mappings with a question and, if need be, an answer.
+    """Trains on `problems`: Problems, mappings or a Dataset, with a question or a chat `prompt`.
 
-    `rewards` are added to the built-in answer reward. `settings` are a config file's keys, such
-    as model="...", steps=50 or update={"kl": 0.04}. Called again after an interruption, it resumes.
+    `rewards` are added to the built-in answer reward. `loss` is called as objective.dr_grpo_loss
+    is, `advantage` with rewards[B, G], and `on_step` with each row of metrics. `settings` are a
+    config file's keys, such as model="...", steps=50 or update={"kl": 0.04}. Called again after an
+    interruption, it resumes.
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
     from drgrpo.config.load import load_config, merge
@@ -50,8 +55,9 @@ def fit(
         raise UserError("fit() was given no problems.")
     if not (rewards or config.reward.functions or any(problem.answer for problem in training)):
         raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
+    passed = Passed(rewards, loss, advantage, on_step)
     with ranks.joined():
-        run_here(config, "train", partial(train_on, config, training, held_out, Passed(rewards)))
+        run_here(config, "train", partial(train_on, config, training, held_out, passed))
         ranks.gather([])  # no rank returns before the model is in its place
     folder = config.folder("train")
     return Trained(folder / "model", read_rows(folder / "metrics.jsonl"))

@@ -26,7 +26,9 @@ from drgrpo.stages.checks import check_gpu
 from drgrpo.stages.kernels import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.tracking.client import explain, log_in
 from drgrpo.train import budget
+from drgrpo.train.losses import Objective
 from drgrpo_kernels import library
+from drgrpo_kernels.build import ensure_all_built
 
 GIB = 2**30
 NEEDED_CUDA = (13, 0)
@@ -85,8 +87,8 @@ def _kernels(config: Config) -> str:
     if reason := why_not_built_without_a_gpu(_shape(config)):
         return f"not built, and not needed: {reason}"
     with backend.naming_the_fallback():
-        for variant in backend.needed_variants(_shape(config), ARCHITECTURE_WITHOUT_A_GPU):
-            library.ensure_built(variant, ARCHITECTURE_WITHOUT_A_GPU)
+        variants = backend.needed_variants(_shape(config), ARCHITECTURE_WITHOUT_A_GPU)
+        ensure_all_built(variants, ARCHITECTURE_WITHOUT_A_GPU)
     return f"built for {ARCHITECTURE_WITHOUT_A_GPU}; with no GPU, the PyTorch references run"
 
 
@@ -105,13 +107,16 @@ def _require_c_tools() -> None:
 
 
 def _data(config: Config) -> str:
-    splits = read_source(config.data, config.dataset).splits
+    splits = read_source(
+        config.data, config.dataset, need_answers=not config.reward.functions
+    ).splits
     counts = ", ".join(f"{len(problems):,} {name}" for name, problems in splits.items())
     return f"{config.data}: {counts}"
 
 
 def _rewards(config: Config) -> str:
     Rewards(config.reward)
+    Objective(config.update)
     names = [entry.name for entry in config.reward.functions]
     return ", ".join([f"the {config.reward.checker} checker", *names])
 
@@ -134,8 +139,11 @@ def _memory(config: Config) -> str:
     device = default_device()
     on_gpu, total = budget.gpu_bytes(device), memory_bytes(device)
     shape, parameters, rollout = _shape(config), _parameters(config), config.rollout
-    size = 2 if on_gpu and torch.cuda.get_device_capability() >= (8, 0) else 4
-    tokens, recompute = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
+    budget.require_room(
+        config.update, load_architecture(config.model, config.model_revision), device
+    )
+    size = backend.compute_dtype(device).itemsize
+    tokens, recompute, _ = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
     per_prompt = config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
     cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
     parts = {
@@ -145,8 +153,6 @@ def _memory(config: Config) -> str:
     }
     shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())
     found = f"training needs about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB"
-    if parts["weights"] > total:
-        raise UserError(f"{found} ({shares}): choose a smaller `model`")
     if sum(parts.values()) > total:
         raise UserError(f"{found} ({shares}): lower update.micro_batch_tokens or rollout.prompts")
     return f"{found} ({shares})"
@@ -154,7 +160,8 @@ def _memory(config: Config) -> str:
 
 def _disk(config: Config) -> str:
     # A checkpoint is fp32 weights and two moments. One more is written before the oldest goes.
-    needed = 12 * _parameters(config) * (config.train.keep_checkpoints + 1)
+    trained = budget.trained_count(config.update, _shape(config), _parameters(config))
+    needed = 12 * trained * (config.train.keep_checkpoints + 1)
     folder = RESULTS if RESULTS.exists() else Path()
     if not os.access(folder, os.W_OK):
         raise UserError(f"{folder.resolve()} is not writable: run from another folder")
@@ -170,12 +177,7 @@ def _shape(config: Config) -> Shape:
 
 
 def _parameters(config: Config) -> int:
-    """Of the matrices; norms and biases are a rounding error."""
-    architecture = load_architecture(config.model, config.model_revision)
-    shape = Shape.of(architecture)
-    layer = shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
-    embeddings = shape.vocab_rows * (1 if architecture.tie_word_embeddings else 2)
-    return shape.width * (shape.layers * layer + embeddings)
+    return budget.parameter_count(load_architecture(config.model, config.model_revision))
 
 
 CHECKS: dict[str, tuple[Callable[[Config], str], tuple[str, ...]]] = {

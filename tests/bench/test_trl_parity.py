@@ -7,7 +7,9 @@ from drgrpo import objective
 from drgrpo.bench.timing import Task, left_padded
 from drgrpo.config.update import UpdateConfig
 from drgrpo.rollout import Rollout
+from drgrpo.train.losses import Objective
 from drgrpo.train.update import Updater
+from drgrpo.train.weights import FullWeights
 
 pytest.importorskip("trl")
 
@@ -19,17 +21,19 @@ MASK = torch.arange(7) < LENGTHS[:, None]
 ADVANTAGES = objective.group_advantages(REWARDS).flatten()
 
 
-def trl_loss_and_gradient(model, old_logprobs=None):
+def trl_loss_and_gradient(model, old_logprobs=None, **settings):
     from drgrpo.bench.trl_step import make_trainer
 
     trainer = make_trainer(model, TASK)
-    trainer.current_gradient_accumulation_steps = 1
+    vars(trainer).update(settings, current_gradient_accumulation_steps=1)
+    trainer.args.steps_per_generation = 1
     prompts, prompt_mask = left_padded(TASK.row_prompts())
     batch = {
         "prompt_ids": prompts,
         "prompt_mask": prompt_mask,
         "completion_ids": TOKENS,
         "completion_mask": MASK.int(),
+        "num_items_in_batch": MASK.sum(),
         "advantages": ADVANTAGES,
         "old_per_token_logps": old_logprobs,
     }
@@ -50,15 +54,36 @@ def logprobs_row_by_row(model):
     return torch.stack(rows)
 
 
-def test_the_loss_and_its_gradient_equal_trls_with_tokens_clipped(tiny_model):
+@pytest.mark.parametrize(
+    ("name", "clips", "trl"),
+    [
+        ("dr_grpo", (0.2, None), {}),
+        ("grpo", (0.2, None), {"loss_type": "grpo"}),
+        ("dapo", (0.2, 0.28), {"loss_type": "dapo", "epsilon_high": 0.28}),
+        ("cispo", (0.2, 0.1), {"loss_type": "cispo", "epsilon_high": 1.1}),
+        (
+            "gspo",
+            (0.03, 0.04),
+            {
+                "loss_type": "grpo",
+                "importance_sampling_level": "sequence",
+                "epsilon_low": 0.03,
+                "epsilon_high": 0.04,
+            },
+        ),
+    ],
+)
+def test_each_loss_and_its_gradient_equal_trls_with_tokens_clipped(tiny_model, name, clips, trl):
     model = tiny_model()
     logprobs = logprobs_row_by_row(model)
     old = logprobs.detach() + 0.3 * torch.randn(6, 7)
     ratios = (logprobs - old).exp()[MASK]
     assert ratios.min() < 0.8 < 1.2 < ratios.max()
-    loss = objective.dr_grpo_loss(logprobs, old, ADVANTAGES, MASK, TASK.new_tokens)
+    loss = Objective(UpdateConfig(loss=name)).loss(
+        logprobs, old, ADVANTAGES, MASK, TASK.new_tokens, *clips
+    )
     loss.backward()
-    expected = trl_loss_and_gradient(tiny_model(), old)
+    expected = trl_loss_and_gradient(tiny_model(), old, **trl)
     torch.testing.assert_close((loss, gradient(model)), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -66,7 +91,10 @@ def test_the_packed_updates_gradient_equals_trls(tiny_model):
     model = tiny_model()
     settings = UpdateConfig(gradient_clip=1e9, micro_batch_tokens=12)
     rollout = Rollout(TOKENS, logprobs_row_by_row(model).detach(), LENGTHS, LENGTHS < 7)
-    Updater(model, settings, 320, 1.0, torch.float32).step(TASK.prompts, rollout, REWARDS)
+    weights = FullWeights(model, torch.float32)
+    Updater(weights, Objective(settings), 320, 1.0, fused=False).step(
+        TASK.prompts, rollout, REWARDS
+    )
     _, expected = trl_loss_and_gradient(tiny_model())
     assert min(float(part.abs().max()) for part in expected.values()) > 1e-4
     torch.testing.assert_close(gradient(model), expected, atol=1e-5, rtol=1e-4)

@@ -90,7 +90,7 @@ def test_settings_reach_a_stage_as_snakemake_had_them(text):
         ({"learning_rate": 1}, "(did you mean update.learning_rate?)"),
         ({"train": {"steps": 1}}, "unknown setting train.steps (did you mean steps?)"),
         ({"updat": {"kl": 1}}, "(did you mean update?)"),
-        ({"steps": 0}, "steps=0: input should be greater than 0"),
+        ({"steps": -1}, "steps=-1: input should be greater than or equal to 0"),
         ({"rollout.group_size": 10**9}, "rollout.group_size=1000000000: input should be less"),
         ({"rollout": {"prompts": 4096, "group_size": 4096}}, "may be at most 65,536"),
         ({"evaluation.max_new_tokens": 10**9}, "less than or equal to 131072"),

@@ -9,6 +9,7 @@ from drgrpo.rollout.cache import default_budget
 from drgrpo.train.budget import (
     FEWEST_TOKENS,
     MOST_TOKENS,
+    RECOMPUTE_UNDER_TOKENS,
     Budget,
     bytes_per_token,
     gpu_bytes,
@@ -31,7 +32,7 @@ def test_a_small_card_recomputes_long_passes_in_the_room_of_short_ones():
     assert [for_qwen(gib).recompute for gib in (8, 14, 16, 20, 80)] == [True] * 3 + [False] * 2
     tokens = for_qwen(14).tokens
     assert tokens > 4096
-    room = FEWEST_TOKENS * bytes_per_token(QWEN, 2, recompute=False)
+    room = RECOMPUTE_UNDER_TOKENS * bytes_per_token(QWEN, 2, recompute=False)
     assert tokens * bytes_per_token(QWEN, 2, recompute=True) <= room
 
 
@@ -40,12 +41,12 @@ def test_the_reference_model_is_given_room():
 
 
 def test_a_setting_is_obeyed():
-    assert for_qwen(80, micro_batch_tokens=100) == Budget(100)
+    assert for_qwen(80, micro_batch_tokens=100).tokens == 100
     assert for_qwen(None, micro_batch_tokens=100) == Budget(100)
 
 
 def test_lowering_the_setting_on_a_small_card_keeps_recomputing():
-    assert for_qwen(14, micro_batch_tokens=4000) == Budget(4000, recompute=True)
+    assert for_qwen(14, micro_batch_tokens=4000)[:2] == (4000, True)
 
 
 def test_the_update_and_the_cache_both_respect_a_memory_cap(monkeypatch):

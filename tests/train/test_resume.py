@@ -110,7 +110,7 @@ def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint(tiny_run, resumes_
 
 
 def poison_the_gradient(trainer):
-    trainer.updater.policy.final_norm.register_hook(lambda grad: grad * math.nan)
+    trainer.weights.policy.final_norm.register_hook(lambda grad: grad * math.nan)
 
 
 def run_out_of_memory(trainer):

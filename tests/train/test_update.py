@@ -1,6 +1,7 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,14 +12,23 @@ from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.rollout import Engine
+from drgrpo.train.losses import Objective
+from drgrpo.train.passes import FusedPass
 from drgrpo.train.update import Updater
+from drgrpo.train.weights import FullWeights
+from drgrpo_kernels.training import reference as reference_ops
 
 VOCAB, TEMPERATURE = 300, 0.7  # the tiny model has 320 rows
 
 
-def updater_for(model, dtype=torch.float32, **changes):
+def updater_for(model, dtype=torch.float32, by_hand=False, own=None, **changes):
+    """`by_hand` takes the GPU's hand-written pass: on a CPU, with the kernels' references."""
     config = UpdateConfig(**{"gradient_clip": 1e9} | changes)
-    return Updater(model, config, VOCAB, TEMPERATURE, dtype)
+    weights, on_gpu = FullWeights(model, dtype, bool(config.kl)), model.device.type == "cuda"
+    updater = Updater(weights, Objective(config, own), VOCAB, TEMPERATURE, by_hand and on_gpu)
+    if by_hand and not on_gpu:
+        updater.forward = partial(FusedPass, reference_ops)
+    return updater
 
 
 def gradient(model):
@@ -70,7 +80,7 @@ def naive_update(model, config, prompts, rollout, rewards, reference=None):
         optimizer.step()
 
 
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(
     seed=st.integers(0, 1000),
     groups=st.integers(2, 4),
@@ -78,15 +88,26 @@ def naive_update(model, config, prompts, rollout, rewards, reference=None):
     cap=st.integers(1, 12),
     budget=st.integers(1, 120),
     tied=st.sampled_from([(), (0,), (1,)]),
-    family=st.sampled_from(["qwen2", "llama"]),
+    family=st.sampled_from(["qwen2", "qwen3", "llama"]),
     tied_embeddings=st.booleans(),
+    by_hand=st.booleans(),
 )
 def test_the_packed_gradient_is_the_naive_one(
-    tiny_model, random_batch, seed, groups, group_size, cap, budget, tied, family, tied_embeddings
+    tiny_model,
+    random_batch,
+    seed,
+    groups,
+    group_size,
+    cap,
+    budget,
+    tied,
+    family,
+    tied_embeddings,
+    by_hand,
 ):
     ours, naive = (tiny_model(family, tie_word_embeddings=tied_embeddings) for _ in range(2))
     batch = random_batch(seed, groups, group_size, cap, tied)
-    updater = updater_for(ours, micro_batch_tokens=budget)
+    updater = updater_for(ours, by_hand=by_hand, micro_batch_tokens=budget)
     metrics = updater.step(*batch)
     naive_update(naive, updater.config, *batch)
     assert relative_error(gradient(ours), gradient(naive)) < 1e-4
@@ -97,7 +118,7 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_b
     def run(recompute):
         model, kept = tiny_model(), []
         updater = updater_for(model)
-        updater.policy.recompute = recompute
+        updater.weights.policy.recompute = recompute
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
             updater.step(*random_batch())
         return gradient(model), sum(x.numel() for x in kept)
@@ -105,6 +126,53 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_b
     (plain, all_kept), (recomputed, few_kept) = run(False), run(True)
     assert torch.equal(recomputed, plain)
     assert few_kept < all_kept / 4
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_hand_written_pass_is_autograds(tiny_model, random_batch, family, recompute):
+    ours, plain = tiny_model(family), tiny_model(family)
+    updater = updater_for(ours, by_hand=True, micro_batch_tokens=30)
+    updater.weights.policy.recompute = recompute
+    updater.step(*random_batch())
+    updater_for(plain).step(*random_batch())
+    for (name, found), expected in zip(ours.named_parameters(), plain.parameters(), strict=True):
+        assert relative_error(found.grad, expected.grad) < 1e-4, name
+
+
+def test_the_entropy_bonus_follows_the_mean_entropy(tiny_model, random_batch):
+    ours, plain = tiny_model(), tiny_model()
+    prompts, rollout, rewards = random_batch(tied=range(4))
+    updater_for(ours, entropy_bonus=0.3, micro_batch_tokens=20).step(prompts, rollout, rewards)
+    for row, length in enumerate(rollout.lengths.tolist()):
+        ids = torch.tensor([prompts[row // 3] + rollout.tokens[row, : length - 1].tolist()])
+        logits = plain(ids).logits[0, -length:, :VOCAB] / TEMPERATURE
+        entropy = torch.distributions.Categorical(logits=logits).entropy()
+        (-0.3 * entropy.sum() / rollout.lengths.sum()).backward()
+    assert relative_error(gradient(ours), gradient(plain)) < 1e-4
+
+
+def awkward_loss(logprobs, old_logprobs, advantages, mask, max_tokens, clip):
+    """Neither a sum over tokens nor a function of the ratio, and tied groups have a gradient."""
+    rows = (logprobs.exp() * mask).sum(1) * (advantages + 0.1)
+    return -rows.logsumexp(0) / mask.sum()
+
+
+@pytest.mark.parametrize("budget", [1, 25, 1000])
+def test_a_users_loss_has_its_own_gradient_whatever_the_micro_batch(
+    tiny_model, random_batch, budget
+):
+    ours, plain = tiny_model(), tiny_model()
+    prompts, _, rewards = random_batch(tied=[1])
+    engine = Engine(ours, vocab_size=VOCAB, eos_ids=range(0, VOCAB, 5))
+    rollout = engine.generate(prompts, 3, 4, TEMPERATURE)
+    updater_for(ours, own=awkward_loss, micro_batch_tokens=budget).step(prompts, rollout, rewards)
+
+    rows = [naive_logprobs(plain, prompts, rollout, row) for row in range(rewards.numel())]
+    logprobs = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    mask = torch.arange(4) < rollout.lengths[:, None]
+    awkward_loss(logprobs, None, group_advantages(rewards).flatten(), mask, 4, 0.2).backward()
+    assert relative_error(gradient(ours), gradient(plain)) < 1e-4
 
 
 def test_the_packed_gradient_is_that_of_the_public_loss(tiny_model, random_batch):
@@ -137,6 +205,7 @@ def test_each_option_follows_its_formula(tiny_model, random_batch, changes):
     ours, naive = tiny_model(), tiny_model(seed=1)
     updater = updater_for(ours, learning_rate=1e-4, micro_batch_tokens=25, **changes)
     ours.load_state_dict(naive.state_dict())  # so that the policy and the reference differ
+    updater.weights.refresh()
     start, batch = weights(ours), random_batch(tied=[1])
 
     metrics = updater.step(*batch)
@@ -152,9 +221,11 @@ def test_each_option_follows_its_formula(tiny_model, random_batch, changes):
 def test_tied_groups_and_old_logprobs_cost_no_pass(tiny_model, random_batch):
     prompts, rollout, rewards = random_batch(tied=[0, 1, 3])
     updater, rows_seen = updater_for(tiny_model(), epochs=2), []
-    updater.policy.register_forward_hook(lambda _, inputs, hidden: rows_seen.append(len(hidden)))
+    updater.weights.policy.register_forward_hook(
+        lambda _, inputs, hidden: rows_seen.append(len(hidden))
+    )
     updater.step(prompts, rollout, rewards)
-    assert len(rows_seen) == 2
+    assert len(rows_seen) == 3, "one for each epoch, and one to score the second"
     assert rows_seen[0] <= len(prompts[2]) + rollout.lengths[6:9].sum()
 
 
@@ -180,7 +251,7 @@ def test_a_nan_gradient_is_refused_before_it_reaches_the_weights(tiny_model, ran
     model = tiny_model()
     prompts, rollout, rewards = random_batch()
     updater, start = updater_for(model), weights(model)
-    rewards[0, 1] = math.nan
+    updater.weights.policy.final_norm.register_hook(lambda gradient: gradient * math.nan)
     with pytest.raises(UserError, match=r"norm is nan.*update\.learning_rate"):
         updater.step(prompts, rollout, rewards)
     assert torch.equal(weights(model), start)
@@ -204,21 +275,26 @@ def test_the_divisor_is_the_cap_even_when_every_row_stops_early(tiny_model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("family", "by_hand", "recompute"),
+    [("qwen2", True, False), ("qwen3", True, True), ("qwen2", False, False)],
+)
 def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(
-    tiny_model, random_batch, recompute
+    tiny_model, random_batch, family, by_hand, recompute
 ):
     def on_gpu(prompts, rollout, rewards):
         return prompts, replace(rollout, **{k: v.cuda() for k, v in vars(rollout).items()}), rewards
 
-    ours, exact, rounded = tiny_model().cuda(), tiny_model().cuda(), tiny_model().cuda().bfloat16()
+    ours, exact, rounded = (tiny_model(family).cuda() for _ in range(3))
+    rounded.bfloat16()
     batch = on_gpu(*random_batch(cap=40, tied=[1]))
-    updater = updater_for(ours, torch.bfloat16, micro_batch_tokens=150)
-    updater.policy.recompute = recompute
+    updater = updater_for(ours, torch.bfloat16, by_hand, micro_batch_tokens=150)
+    updater.weights.policy.recompute = recompute
     updater.step(*batch)
     for model in (exact, rounded):
         naive_update(model, updater.config, *batch)
     allowed = 2 * relative_error(gradient(rounded).float(), gradient(exact))
+    print(f"error {relative_error(gradient(ours), gradient(exact)):.4f}, allowed {allowed:.4f}")
     assert relative_error(gradient(ours), gradient(exact)) < allowed
 
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -1,7 +1,7 @@
 # The inputs that depend on a run's settings, or on what was asked for.
 
 from drgrpo.config.sweep import variants
-from drgrpo.config.task_files import data_files, reward_files
+from drgrpo.config.task_files import data_files, objective_files, reward_files
 
 
 # A user's files are `ancient` because they count by their content, not by their time.
@@ -9,8 +9,9 @@ def users_data(wildcards):
     return ancient(data_files(runs[wildcards.run].data))
 
 
-def users_rewards(wildcards):
-    return ancient(reward_files(runs[wildcards.run].reward))
+def users_functions(wildcards):
+    settings = runs[wildcards.run]
+    return ancient([*reward_files(settings.reward), *objective_files(settings.update)])
 
 
 def trained_model_if_ragged(wildcards):

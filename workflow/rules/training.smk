@@ -22,7 +22,7 @@ rule train:
         rules.prepare_data.output.train,
         rules.prepare_data.output.validation,
         rules.verify_kernels.output.record,
-        users_rewards,
+        users_functions,
     output:
         model=update(directory("results/{run}/train/model")),
         metrics=update(report("results/{run}/train/metrics.jsonl", category="Training")),

@@ -15,9 +15,12 @@ from drgrpo.bench import checks
 from drgrpo.bench.floors import step_floors
 from drgrpo.bench.timing import Result, Sample, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS
+from drgrpo.model.loading import default_device
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
+from drgrpo.train.losses import Objective
+from drgrpo.train.setup import engine_and_updater, weights_of
 from drgrpo.train.update import Updater
 
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
@@ -61,10 +64,11 @@ def drgrpo_step(timing: Timing) -> Result:
 
 def _learner(task: Task) -> tuple[Engine, Updater, Tensor]:
     """With one of the weights that its steps must move."""
-    model = task.load(torch.float32)
-    engine = Engine(model)
-    updater = Updater(model, task.update, model.config.vocab_size, 1.0, engine.dtype)
-    return engine, updater, a_weight(model)
+    device = default_device()
+    model = task.load().cpu() if task.update.lora_rank else task.load(torch.float32)
+    weights = weights_of(model, task.update, device)
+    parts = engine_and_updater(weights, Objective(task.update), model.config.vocab_size, 1.0)
+    return *parts, [*weights.trained.values()][-3]
 
 
 def a_weight(model: Any) -> Tensor:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from drgrpo.config.files import read_yaml
 from drgrpo.config.schema import Config
+from drgrpo.config.update import LORA_RATE_FACTOR
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
 
@@ -29,6 +30,9 @@ def load_config(overrides: Mapping[str, Any]) -> Config:
     settings = merge(read_settings(PRESETS / f"{preset}.yaml"), {"preset": preset, "gpu": gpu})
     if preset == "gpu":
         settings = merge(settings, _suited_to(str(overrides.get("model", Config().model))))
+    if isinstance(update := overrides.get("update"), Mapping) and update.get("lora_rank"):
+        rate = settings.get("update", {}).get("learning_rate", Config().update.learning_rate)
+        settings = merge(settings, {"update.learning_rate": float(f"{LORA_RATE_FACTOR * rate:g}")})
     try:
         return Config.model_validate(merge({"run": preset} | settings, overrides))
     except ValidationError as error:
@@ -62,7 +66,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def beyond_preset(config: Config) -> dict[str, Any]:
     """The fewest overrides that give this config, whatever its run remembers."""
-    base = {"preset": config.preset, "model": config.model, "run": config.run}
+    base: dict[str, Any] = {"preset": config.preset, "model": config.model, "run": config.run}
+    base |= {"update.lora_rank": config.update.lora_rank} if config.update.lora_rank else {}
     usual = dict(flatten(load_config(base).model_dump(mode="json")))
     ours = flatten(config.model_dump(mode="json"))
     return base | {key: value for key, value in ours if value != usual[key]}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from drgrpo.config.data import GENERATED
 from drgrpo.config.reward import RewardConfig
+from drgrpo.config.update import UpdateConfig
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -35,6 +36,10 @@ def data_files(data: str) -> list[Path]:
 
 def reward_files(reward: RewardConfig) -> list[Path]:
     return source_files(entry.function for entry in reward.functions)
+
+
+def objective_files(update: UpdateConfig) -> list[Path]:
+    return source_files([update.loss, update.advantage or ""])
 
 
 def source_files(specs: Iterable[str]) -> list[Path]:

@@ -14,11 +14,13 @@ from drgrpo.errors import UserError
 from drgrpo.evaluate.sampling import answer, sample
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
-from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
+from drgrpo.model.decoder import Decoder
+from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
 from drgrpo.records.outcome import Figure, Outcome
 from drgrpo.rewards.checkers import require_checker
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine
+from drgrpo.rollout.backend import compute_dtype
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +37,17 @@ def evaluate(config: Config, folder: Path) -> Outcome:
         raise UserError(f"{trained} is missing: run train first, with the same `run`")
     folder.mkdir(parents=True, exist_ok=True)
 
-    # One engine serves both: it reads the model's weights on every call, and keeps its graphs.
-    tokenizer = load_tokenizer(config.model, config.model_revision)
-    model = load_model(config.model, config.model_revision)
+    # One engine serves both models, and keeps its graphs. The GPU holds only the packed weights.
+    tokenizer, device = load_tokenizer(config.model, config.model_revision), default_device()
+    model = load_model(config.model, config.model_revision, device="cpu")
+    decoder, stops = Decoder(model, compute_dtype(device), device), eos_ids(model, tokenizer)
     engine = Engine(
-        model, vocab_size=len(tokenizer), eos_ids=eos_ids(model, tokenizer), kernels=config.kernels
+        model, vocab_size=len(tokenizer), eos_ids=stops, kernels=config.kernels, _decoder=decoder
     )
     log.info("Answering %d test problems before training", len(problems))
     before = after = _answer(engine, tokenizer, problems, config, rewards)
     if config.steps:
-        _load_weights(model, trained)
+        _load_weights(decoder, trained)
         log.info("Answering them after training")
         after = _answer(engine, tokenizer, problems, config, rewards)
     for name, rows in (("before", before), ("after", after)):
@@ -70,11 +73,11 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     return Outcome(figures=figures, details=summary)
 
 
-def _load_weights(model: Any, folder: Path) -> None:
+def _load_weights(decoder: Decoder, folder: Path) -> None:
     trained = load_model(str(folder), device=torch.device("cpu"))
     try:
-        model.load_state_dict(trained.state_dict())
-    except RuntimeError:
+        decoder.load(trained)
+    except (KeyError, RuntimeError):
         raise UserError(f"{folder} was trained from another `model`: run train again") from None
 
 

@@ -1,12 +1,14 @@
-"""Reads a LoRA adapter in PEFT's format, and merges it into its base's weights."""
+"""Reads and writes a LoRA adapter in PEFT's format, and merges it into its base's weights."""
 
+import json
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from drgrpo.model.files import ModelFiles
@@ -79,6 +81,27 @@ def read_adapter(files: ModelFiles) -> Adapter:
     if not modules:
         raise files.error(f"{ADAPTER_WEIGHTS} holds no weights")
     return Adapter(base, revision, modules)
+
+
+def write_adapter(adapter: Adapter, folder: Path) -> None:
+    """All its modules have one rank and one scale."""
+    a, _, scale = next(iter(adapter.modules.values()))
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "revision": adapter.base_revision,
+        "r": len(a),
+        "lora_alpha": scale * len(a),
+        "target_modules": sorted({module.rpartition(".")[2] for module in adapter.modules}),
+    }
+    tensors = {
+        f"{PREFIX}{module}.lora_{part}.weight": factor.to("cpu", copy=True)
+        for module, factors in adapter.modules.items()
+        for part, factor in (("A", factors.a), ("B", factors.b))
+    }
+    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 @torch.no_grad()

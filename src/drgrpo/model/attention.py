@@ -1,10 +1,10 @@
 """Causal attention over packed segments, for prefill and training."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo.model.packing import Packed
+from drgrpo_kernels.training.reference import causal
 
 
 def uses_flash(x: Tensor) -> bool:
@@ -29,10 +29,4 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> Tensor:
         )[0]
     lengths = packed.key_lengths
     segments = zip(q.split(packed.query_lengths), k.split(lengths), v.split(lengths), strict=True)
-    return torch.cat([_attend_segment(*segment) for segment in segments])
-
-
-def _attend_segment(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+    return torch.cat([causal(*segment) for segment in segments])

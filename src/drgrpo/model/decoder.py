@@ -1,7 +1,7 @@
 """A model's weights in the fused layout that we compute with, and the forward pass over them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -91,12 +91,14 @@ class Decoder(nn.Module):
     untied_head: Tensor | None
     frequencies: Tensor
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device | None = None) -> None:
         super().__init__()
+        self.device = device or model.device
         self.shape = Shape.of(model.config)
         self.recompute = False  # run each layer again in the backward pass, to keep less
         self.layers = [Layer(self.shape) for _ in range(self.shape.layers)]
-        self._places: dict[str, tuple[Tensor, slice]] = {}
+        # By transformers' names: the weight of ours that holds each, and its rows there.
+        self.places: dict[str, tuple[Tensor, slice]] = {}
         source = dict(model.named_parameters())
         self._allocate(self, "embedding", ["model.embed_tokens.weight"], source, dtype)
         self._allocate(self, "final_norm", ["model.norm.weight"], source, dtype)
@@ -106,12 +108,11 @@ class Decoder(nn.Module):
             for name, parts in LAYER_PARTS.items():
                 names = [f"model.layers.{index}.{part}" for part in parts]
                 self._allocate(layer, name, names, source, dtype)
-        self._views = {name: w.detach()[rows] for name, (w, rows) in self._places.items()}
-        _check_covered(source, self._views)
+        _check_covered(source, self.places)
 
         # Built anew, since model.to(bfloat16) rounds the model's own frequencies.
         rotary = type(model.model.rotary_emb)(model.config)
-        self.register_buffer("frequencies", rotary.inv_freq.to(model.device, torch.float32))
+        self.register_buffer("frequencies", rotary.inv_freq.to(self.device, torch.float32))
         self.rope_scale = float(rotary.attention_scaling)
         self.load(model)
 
@@ -122,14 +123,12 @@ class Decoder(nn.Module):
     @torch.no_grad()
     def load(self, model: Any) -> None:
         source = dict(model.named_parameters())
-        torch._foreach_copy_(list(self._views.values()), [source[name] for name in self._views])
+        torch._foreach_copy_(list(self.views.values()), [source[name] for name in self.views])
 
-    def views(self, grad: bool = False) -> dict[str, Tensor]:
-        """Our weights, or their gradients, by transformers' names."""
-        if not grad:
-            return self._views
-        places = self._places.items()
-        return {name: w.grad[rows] for name, (w, rows) in places if w.grad is not None}
+    @cached_property
+    def views(self) -> dict[str, Tensor]:
+        """Our weights, by transformers' names."""
+        return {name: weight.detach()[rows] for name, (weight, rows) in self.places.items()}
 
     def rope(self, positions: Tensor) -> Tensor:
         """fp32 [T, D]: D/2 cosines, then D/2 sines."""
@@ -161,18 +160,20 @@ class Decoder(nn.Module):
             owner.register_parameter(name, None)
             return
         first, sizes = source[parts[0]], [len(source[part]) for part in parts]
-        weight = nn.Parameter(first.new_empty((sum(sizes), *first.shape[1:]), dtype=dtype))
+        weight = nn.Parameter(
+            torch.empty(sum(sizes), *first.shape[1:], dtype=dtype, device=self.device)
+        )
         owner.register_parameter(name, weight)
         for index, part in enumerate(parts):
-            self._places[part] = weight, slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+            self.places[part] = weight, slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
 
 def _project_down(gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(gate) * up, down)
 
 
-def _check_covered(source: dict[str, Tensor], views: dict[str, Tensor]) -> None:
-    if unknown := sorted(source.keys() - views.keys()):
+def _check_covered(source: dict[str, Tensor], places: dict[str, Any]) -> None:
+    if unknown := sorted(source.keys() - places.keys()):
         raise UserError(
             f"The model has a weight that its family does not, {unknown[0]}: "
             "pass a plain causal language model, with any adapters merged."

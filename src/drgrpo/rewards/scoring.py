@@ -60,14 +60,16 @@ class Rewards:
         *,
         step: int = 0,
         steps: int = 0,
+        graded: Sequence[tuple[bool, float]] | None = None,
     ) -> Scores:
-        """Every argument has one entry per completion. `step` counts the updates made so far."""
+        """Every list has one entry per completion. `step` counts the updates made so far.
+
+        `graded` is what `built_in` gives, for a caller who has it already.
+        """
         cut_off = self.config.cut_off
         counted = [bool(ended) or cut_off is None for ended in finished]
-        graded = [
-            self.grade(completion if counts else "", problem.answer)
-            for problem, completion, counts in zip(problems, completions, counted, strict=True)
-        ]
+        answers = (problem.answer for problem in problems)
+        graded = graded or list(map(self.built_in, completions, answers, finished))
         parts = {BUILT_IN: [reward for _, reward in graded]}
         weights = [1.0]
 
@@ -90,9 +92,10 @@ class Rewards:
                 )
         return Scores(total, parts, [correct for correct, _ in graded])
 
-    def grade(self, completion: str, answer: str) -> tuple[bool, float]:
+    def built_in(self, completion: str, answer: str, finished: bool = True) -> tuple[bool, float]:
         """Whether a completion is right, and its built-in reward: NaN where that does not apply."""
         config = self.config
+        completion = completion if finished or config.cut_off is None else ""
         if not answer:
             return False, math.nan
         right = is_right(completion, answer, config.checker, self.marker)

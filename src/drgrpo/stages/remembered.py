@@ -27,6 +27,9 @@ def with_remembered(given: Mapping[str, Any], afresh: bool = False) -> dict[str,
     config = load_config(given)
     own = remembered(config.run_folder)
     if own and "run" in given and not (afresh or given.keys() & {"preset", "model"}):
+        ranks = [load_config(each).update.lora_rank for each in (own, merge(own, given))]
+        if ranks.count(None) == 1:  # LoRA has a default rate of its own
+            own.get("update", {}).pop("learning_rate", None)
         return merge(own, given)
     if own and config.preset == "gpu":
         # The first release's preset was the plain defaults. What it trained stays finished.

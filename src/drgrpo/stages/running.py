@@ -13,7 +13,7 @@ from drgrpo.config import Config
 from drgrpo.records.files import locked
 from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.records.provenance import describe_code
-from drgrpo.records.record import Record, write_record
+from drgrpo.records.record import Record, read_record, write_record
 from drgrpo.stages import replaced
 from drgrpo.stages.changes import changes, fingerprints, input_records, settings
 from drgrpo.stages.checks import check_gpu, check_inputs
@@ -116,6 +116,8 @@ def _reuse(config: Config, stage: str) -> bool:
             replaced.link_tree(kept / stage, _draft(home))
             replaced.install(_draft(home), home)
             remember(config)
+            with track(config, stage) as tracker:
+                tracker.finish(read_record(home))
             log.info("%s: brought back from %s, which had the same inputs", stage, kept)
             return True
     return False

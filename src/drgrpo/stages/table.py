@@ -8,7 +8,7 @@ from drgrpo.bench.systems import entries
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.config.sweep import variants
-from drgrpo.config.task_files import data_files, reward_files
+from drgrpo.config.task_files import data_files, objective_files, reward_files
 from drgrpo.records.fingerprint import PACKAGE
 
 MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
@@ -19,18 +19,24 @@ FILES: dict[str, Callable[[Config], list[Path]]] = {
     "the model's config.json": lambda config: _model_files(config, "config.json"),
     "the model's files": lambda config: _model_files(config),
     "the rewards' files": lambda config: reward_files(config.reward),
+    "the objective's files": lambda config: objective_files(config.update),
     "the page's templates": lambda config: sorted(PACKAGE.glob("report/templates/[!.#]*[!~]")),
 }
 
 MODEL = ("model", "model_revision")
 DATA = (*MODEL, "data", "dataset", "prompt", "the data's files", "the tokenizer's files")
 KERNELS = (*MODEL, "gpu", "kernels", "the model's config.json")
-RECIPE = ("steps", "seed", "reward", "rollout", "update", "train")
+RECIPE = ("steps", "seed", "reward", "rollout", "update", "train", "the objective's files")
 TRAINING = (*DATA, *RECIPE, "gpu", "kernels", "the model's files", "the rewards' files")
 MICRO = ("gpu", "bench.workloads", "bench.ladder")
 LADDER = (*MICRO, "bench.repeats", "bench.repeat_seconds", "bench.traces")
 REAL = ("bench.real_model", "bench.real_data")
-SHAPE_NOTHING = ("train.checkpoint_every", "train.keep_checkpoints", "train.resume_after_upgrade")
+SHAPE_NOTHING = (
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.resume_after_upgrade",
+    "train.further",
+)
 GPU_ONLY = ("verify_kernels", "microbench", "time_baseline", "time_fused", "compare_peers")
 
 

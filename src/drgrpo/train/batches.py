@@ -4,33 +4,33 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drgrpo.model.packing import Packed, pack
+from drgrpo.model.packing import Packed, pack, upload
 from drgrpo.rollout import Rollout
 
 
 @dataclass
 class MicroBatch:
-    """Every tensor is [S], one entry for each completion token, in the order of packed.targets."""
-
     prompts: list[list[int]]
     completions: list[list[np.ndarray]]  # of each prompt
-    advantages: Tensor
-    weights: Tensor  # a token's share of the loss: 1 / divisor
-    sampler_logprobs: Tensor
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
+    starts: list[int]  # of each completion, in a flattened [N, C] table of the rollout's tokens
+    device: torch.device
 
     @cached_property
     def packed(self) -> Packed:
         """Made at first use, while the GPU is still busy with the micro-batch before."""
-        completions = [[row.tolist() for row in group] for group in self.completions]
-        return pack(self.prompts, completions, self.advantages.device)
+        return pack(self.prompts, self.completions, self.device)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """Where in such a table each of packed.targets lies."""
+        rows = zip(self.starts, chain(*self.completions), strict=True)
+        return upload([np.arange(start, start + len(row)) for start, row in rows], self.device)
 
 
 def fill(
@@ -69,36 +69,18 @@ def fill_evenly(
 
 
 def micro_batches(
-    prompts: Sequence[list[int]],
-    rollout: Rollout,
-    groups: Sequence[int],
-    advantages: Tensor,
-    weights: Tensor,
-    budget: int,
+    prompts: Sequence[list[int]], rollout: Rollout, groups: Sequence[int], budget: int
 ) -> list[MicroBatch]:
-    """Deals out the rows of `groups`. advantages and weights are [N], on the rollout's device.
-
-    Everything that waits for the GPU happens here, so that the passes which follow never do.
-    """
-    device = rollout.tokens.device
+    """Deals out the rows of `groups`. This waits for the GPU, so that the passes never do."""
     tokens, lengths = rollout.tokens.cpu().numpy(), rollout.lengths.tolist()
     group_size, cap = len(lengths) // len(prompts), tokens.shape[1]
     rows = [group * group_size + member for group in groups for member in range(group_size)]
-
-    live = torch.arange(cap, device=device) < rollout.lengths[:, None]
-    chosen = torch.tensor(rows, dtype=torch.long, device=device)
-    place, position = live[chosen].nonzero(as_tuple=True)
-    row_of = chosen[place]
-    columns = (advantages[row_of], weights[row_of], rollout.logprobs[row_of, position])
-
-    batches, start = [], 0
+    batches = []
     for part in fill_evenly(rows, lengths, [len(prompt) for prompt in prompts], budget):
         completions = {
             group: [tokens[row, : lengths[row]] for row in members]
             for group, members in groupby(part, lambda row: row // group_size)
         }
-        end = start + sum(lengths[row] for row in part)
         texts = [prompts[group] for group in completions], list(completions.values())
-        batches.append(MicroBatch(*texts, *(column[start:end] for column in columns)))
-        start = end
+        batches.append(MicroBatch(*texts, [row * cap for row in part], rollout.tokens.device))
     return batches

@@ -14,7 +14,7 @@ class Best:
     """Holds nothing unless train.keep_best is set."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._model, self.wanted = trainer.model, trainer.config.train.keep_best
+        self._trained, self.wanted = trainer.weights.trained, trainer.config.train.keep_best
         by_reward = bool(trainer.rewards.functions)
         self.metric = "validation_reward" if by_reward else "validation_accuracy"
         if self.wanted and not any(by_reward or each.answer for each in trainer.validation):
@@ -30,8 +30,8 @@ class Best:
         score = metrics.get(self.metric)
         if self.wanted and score is not None and score >= self.state.get("score", -math.inf):
             self.state = {"score": score, "place": place}
-            for name, weight in self._model.named_parameters():
+            for name, weight in self._trained.items():
                 if name in self.weights:
                     self.weights[name].copy_(weight.detach())
-                elif weight.requires_grad:
+                else:
                     self.weights[name] = weight.detach().to("cpu", copy=True)

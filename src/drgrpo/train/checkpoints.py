@@ -1,8 +1,8 @@
 """Saves and restores a run, in safetensors and JSON: nothing is unpickled.
 
-A checkpoint is a Hugging Face model folder plus optimizer.safetensors, state.json and, with
-train.keep_best, best.safetensors. It is written under another name, flushed to disk and then
-renamed, so it is whole or it is absent.
+A checkpoint is a Hugging Face model folder, or with LoRA an adapter's, plus optimizer.safetensors,
+state.json and, with train.keep_best, best.safetensors. It is written under another name, flushed to
+disk and then renamed, so it is whole or it is absent.
 """
 
 import hashlib
@@ -18,11 +18,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedModel
 
 from drgrpo.errors import UserError
-from drgrpo.model.saving import WEIGHTS, save_model
+from drgrpo.model.adapter import ADAPTER_WEIGHTS
+from drgrpo.model.files import WEIGHTS
 from drgrpo.train.identity import Identity
+from drgrpo.train.weights import Weights
 
 FORMAT = 1
 OPTIMIZER, BEST, STATE = "optimizer.safetensors", "best.safetensors", "state.json"
@@ -41,7 +42,7 @@ class Checkpoints:
 
     def save(
         self,
-        model: PreTrainedModel,
+        weights: Weights,
         tokenizer: Any,
         optimizer: torch.optim.Optimizer,
         state: dict[str, Any],
@@ -49,11 +50,11 @@ class Checkpoints:
     ) -> None:
         moments = {
             f"{name}/{kind}": tensor
-            for name, weight in model.named_parameters()
+            for name, weight in weights.trained.items()
             for kind, tensor in optimizer.state[weight].items()
         }
         with whole_folder(self.folder / f"step-{state['step']:08d}") as folder:
-            save_model(model, tokenizer, folder)
+            weights.save(tokenizer, folder)
             save_file(moments, folder / OPTIMIZER)
             if best:
                 save_file(best, folder / BEST)
@@ -80,9 +81,6 @@ class Checkpoints:
                 shutil.rmtree(folder)
         return self._latest_of_others(after_upgrade)
 
-    def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
     def saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
 
@@ -103,26 +101,20 @@ class Checkpoints:
         return None
 
 
-def restore(
-    folder: Path, model: PreTrainedModel, optimizer: torch.optim.Optimizer
-) -> dict[str, Any]:
+def restore(folder: Path, weights: Weights, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Loads weights and optimiser in place, and returns the state that was saved with them."""
-    load_weights(folder, model)
-    weights = dict(model.named_parameters())
+    load_weights(folder, weights)
     for key, tensor in load_file(folder / OPTIMIZER).items():
         name, kind = key.split("/")
         # A copy, so that the optimiser does not keep a deleted checkpoint's file mapped.
-        optimizer.state[weights[name]][kind] = tensor.to(model.device, copy=True)
+        optimizer.state[weights.trained[name]][kind] = tensor.to(weights.policy.device, copy=True)
     return _read_state(folder)
 
 
-@torch.no_grad()
-def load_weights(folder: Path, model: PreTrainedModel) -> None:
+def load_weights(folder: Path, weights: Weights) -> None:
     """From a checkpoint or a finished run's model, in place."""
     try:
-        with safe_open(folder / WEIGHTS, "pt") as saved:
-            for name, weight in model.named_parameters():
-                weight.copy_(saved.get_tensor(name))
+        weights.load(folder)
     except (FileNotFoundError, SafetensorError, RuntimeError) as error:
         raise UserError(f"{folder} is damaged, or was trained from another `model`") from error
 
@@ -170,7 +162,8 @@ def _flush(path: Path) -> None:
 
 def _read_whole(folder: Path) -> dict[str, Any]:
     state = _read_state(folder)
-    for name in (WEIGHTS, OPTIMIZER, *[BEST] * bool(state.get("best"))):
+    weights = ADAPTER_WEIGHTS if state["identity"].get("update.lora_rank") else WEIGHTS
+    for name in (weights, OPTIMIZER, *[BEST] * bool(state.get("best"))):
         safe_open(folder / name, "pt")  # checks the file's length against its header
     return state
 

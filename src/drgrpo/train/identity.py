@@ -7,7 +7,7 @@ from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.config.load import flatten
-from drgrpo.config.task_files import reward_files
+from drgrpo.config.task_files import objective_files, reward_files
 from drgrpo.records import fingerprint
 from drgrpo.rewards.loading import source_of
 from drgrpo.train.loop import Trainer
@@ -31,7 +31,8 @@ class Identity:
     def __init__(self, trainer: Trainer) -> None:
         config, problems = trainer.config, [*trainer.problems, *trainer.validation]
         data = [[[p.question, p.answer, dict(p.extra)] for p in problems], trainer.prompts]
-        weights = (each.detach().flatten()[::WEIGHT_STRIDE] for each in trainer.model.parameters())
+        start = dict(trainer.model.named_parameters()) | trainer.weights.trained
+        weights = (each.detach().flatten()[::WEIGHT_STRIDE].float() for each in start.values())
         users_code = [fingerprint.of_files(reward_files(config.reward))]
         users_code += [fingerprint.of_source(source_of(each)) for each in trainer.passed.rewards]
         self.values = _settings(config) | {
@@ -40,6 +41,11 @@ class Identity:
             "code": fingerprint.of_code("drgrpo.train.stage:train"),
             "reward code": " ".join(users_code),
         }
+        # Left out when empty, as the first release's checkpoints have no such entry.
+        passed = filter(None, (trainer.passed.loss, trainer.passed.advantage))
+        own = [fingerprint.of_source(source_of(each)) for each in passed]
+        own += [fingerprint.of_files([file]) for file in objective_files(config.update)]
+        self.values |= {"objective code": " ".join(own)} if own else {}
         # The first release hashed text, not meaning. Its code counts as today's.
         self.as_released = {"code": RELEASED_CODE, "reward code": trainer.rewards.fingerprint}
 

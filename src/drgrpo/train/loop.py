@@ -1,7 +1,6 @@
 """The algorithm: sample problems, roll out, reward, update."""
 
 import hashlib
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,16 @@ import torch
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
-from drgrpo.data.prompts import encode_prompts, prompt_text
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
-from drgrpo.evaluate.sampling import answer
-from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
+from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
 from drgrpo.rewards.scoring import Rewards
-from drgrpo.rollout import Engine, Rollout
-from drgrpo.rollout.text import completion_texts, token_lists
 from drgrpo.train import ranks
+from drgrpo.train.grading import Grading
+from drgrpo.train.losses import Objective
 from drgrpo.train.metrics import Graded, mixed_groups, summarise
 from drgrpo.train.order import Order
-from drgrpo.train.update import Updater
+from drgrpo.train.setup import engine_and_updater, start_weights
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,9 @@ class Passed:
     """The functions that a caller in Python passes, beside those that the config names."""
 
     rewards: Sequence[Callable[..., Any]] = ()
+    loss: Callable[..., Any] | None = None
+    advantage: Callable[..., Any] | None = None
+    on_step: Callable[[dict[str, float]], object] | None = None
 
 
 class Trainer:
@@ -42,16 +43,16 @@ class Trainer:
         self.problems, self.validation = problems, validation
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
         self.prompts = encode_prompts(problems, self.tokenizer, config.prompt)
-        self.model = load_model(config.model, config.model_revision, device=default_device())
-        vocab_size = len(self.tokenizer)
-        self.engine = Engine(
-            self.model,
-            vocab_size=vocab_size,
+        objective = Objective(config.update, passed.loss, passed.advantage)
+        self.weights = start_weights(config, default_device())
+        self.model = self.weights.model
+        self.engine, self.updater = engine_and_updater(
+            self.weights,
+            objective,
+            min(len(self.tokenizer), self.weights.policy.shape.vocab_rows),
+            config.rollout.temperature,
             eos_ids=eos_ids(self.model, self.tokenizer),
             kernels=config.kernels,
-        )
-        self.updater = Updater(
-            self.model, config.update, vocab_size, config.rollout.temperature, self.engine.dtype
         )
         revisits = int(config.rollout.revisit * config.rollout.prompts)
         self.order = Order(len(problems), config.seed, revisits)
@@ -64,6 +65,9 @@ class Trainer:
         chosen = self.order.take(settings.prompts)
         mine = ranks.share(chosen)
         prompts = [self.prompts[index] for index in mine]
+        grading = Grading(
+            [self.problems[i] for i in mine], self.rewards, self.tokenizer, self.config
+        )
 
         rollout = self.engine.generate(
             prompts,
@@ -74,10 +78,11 @@ class Trainer:
             top_k=settings.top_k,
             top_p=settings.top_p,
             first_row=ranks.index() * len(mine) * settings.group_size,
+            on_finished=grading.read,
         )
         rolled_out = time.perf_counter()
 
-        graded = self._grade([self.problems[index] for index in mine], rollout, step)
+        graded = grading.finish(step)
         rewards = torch.tensor([row.reward for row in graded]).view(len(mine), -1)
         rewarded = time.perf_counter()
 
@@ -92,37 +97,6 @@ class Trainer:
             "seconds_reward": rewarded - rolled_out,
         }
         return summarise(graded, mixed, time.perf_counter() - started) | metrics, graded
-
-    def validate(self) -> float:
-        """Greedy accuracy on the validation problems, graded as the reward grades."""
-        config, mine = self.config, ranks.share(self.validation)
-        rows: list[Any] = []
-        if mine:
-            rows = answer(self.engine, self.tokenizer, mine, config, config.rollout.max_new_tokens)
-        return statistics.fmean(ranks.gather([row[config.reward.grading] for row in rows]))
-
-    def _grade(self, problems: list[Problem], rollout: Rollout, step: int) -> list[Graded]:
-        config = self.config
-        problems = [problem for problem in problems for _ in range(config.rollout.group_size)]
-        ids, finished = token_lists(rollout), rollout.finished.tolist()
-        texts = completion_texts(rollout, self.tokenizer)
-        asked = [prompt_text(problem, config.prompt) for problem in problems]
-        scores = self.rewards(
-            problems, asked, texts, ids, finished, step=step - 1, steps=config.steps
-        )
-        return [
-            Graded(
-                question=problem.question,
-                answer=problem.answer,
-                completion=texts[row],
-                tokens=len(ids[row]),
-                finished=finished[row],
-                correct=scores.correct[row],
-                reward=scores.total[row],
-                parts={name: values[row] for name, values in scores.parts.items()},
-            )
-            for row, problem in enumerate(problems)
-        ]
 
 
 def _step_seed(seed: int, step: int) -> int:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from drgrpo.errors import UserError
 
 T = TypeVar("T")
+Whole = TypeVar("Whole", list[Any], torch.Tensor)
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def share(items: list[T]) -> list[T]:
-    """This rank's part of a list that every rank holds."""
+def share(items: Whole) -> Whole:
+    """This rank's part of a list or tensor that every rank holds."""
     return items[index() * len(items) // count() : (index() + 1) * len(items) // count()]
 
 
@@ -51,6 +52,15 @@ def gather(items: list[T]) -> list[T]:
     parts: list[Any] = [None] * count()
     dist.all_gather_object(parts, items)
     return [item for part in parts for item in part]
+
+
+def concatenate(tensor: torch.Tensor) -> torch.Tensor:
+    """As `gather`, for tensors of one shape."""
+    if count() == 1:
+        return tensor
+    parts = [torch.empty_like(tensor) for _ in range(count())]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts)
 
 
 def sum_(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ from drgrpo.train.further import leave_state, shorter_run
 from drgrpo.train.identity import Identity
 from drgrpo.train.journal import Journal
 from drgrpo.train.loop import Passed, Trainer
+from drgrpo.train.losses import call
 from drgrpo.train.metrics import samples
 from drgrpo.train.validation import validate
 
@@ -76,19 +77,20 @@ class Training:
         (latest,) = ranks.gather([self.checkpoints.latest(upgraded)] if ranks.index() == 0 else [])
         if latest is not None:
             log.info("Resuming from %s", latest)
-            state = restore(latest, trainer.model, trainer.updater.optimizer)
+            state = restore(latest, trainer.weights, trainer.updater.optimizer)
             self._take_up(state)
             if state.get("best"):
                 self.best.state, self.best.weights = state["best"], best_weights(latest)
         elif self.shorter:
             log.info("Training further from step %d, with new Adam moments", self.shorter["step"])
-            load_weights(self.config.folder("train") / "model", trainer.model)
+            load_weights(self.config.folder("train") / trainer.weights.FOLDER, trainer.weights)
             self._take_up(self.shorter)
             self.checkpoints.earlier_code = self.shorter["earlier_code"]
             if self.best.wanted:
                 self._validate()
         elif trainer.validation:
             self.journal.add([{"step": 0} | self._validate()], [])
+            self._tell_the_caller()
 
     def carry_on(self) -> None:
         config = self.config
@@ -108,6 +110,7 @@ class Training:
                     shown if due or self.step == 1 else [],
                 )
                 self._advise()
+                self._tell_the_caller()
                 advance(1)
 
                 stopping = any(ranks.gather([stop.is_set()]))
@@ -124,12 +127,15 @@ class Training:
             log.info(
                 "Keeping the model of step %d, the best by %s", place["step"], self.best.metric
             )
-            trainer.model.load_state_dict(self.best.weights, strict=False)
+            trainer.weights.set(self.best.weights.__getitem__)
         if ranks.index() == 0:
             identity = {"identity": self.checkpoints.identity.values}
             leave_state(self.journal.folder, identity | self._history() | place)
+            if self.config.update.lora_rank:
+                with whole_folder(self.journal.folder / trainer.weights.FOLDER) as folder:
+                    trainer.weights.save(trainer.tokenizer, folder)
             with whole_folder(self.journal.folder / "model") as folder:
-                save_model(trainer.model, trainer.tokenizer, folder)
+                save_model(trainer.model, trainer.tokenizer, folder, trainer.weights.whole())
         ranks.gather([])  # no rank returns before the model is there
 
     def details(self) -> dict[str, Any]:
@@ -182,6 +188,10 @@ class Training:
                 self.advised.add(metric)
                 log.warning("%s", warning)
 
+    def _tell_the_caller(self) -> None:
+        if (on_step := self.trainer.passed.on_step) and ranks.index() == 0:
+            call("on_step", on_step, dict(self.journal.metrics[-1]))
+
     def _done(self) -> bool:
         minutes = self.config.train.max_minutes
         return self.step >= self.config.steps or bool(minutes and self.seconds >= 60 * minutes)
@@ -196,7 +206,7 @@ class Training:
         }
         if ranks.index() == 0:
             self.checkpoints.save(
-                trainer.model,
+                trainer.weights,
                 trainer.tokenizer,
                 trainer.updater.optimizer,
                 state,

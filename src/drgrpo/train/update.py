@@ -1,199 +1,231 @@
 """One rollout's worth of learning.
 
-The fp32 Hugging Face model holds the master weights, because bf16 would round away an update of
-1e-6. A packed copy, in bf16 on a GPU, does the forward and backward passes.
+The loss is called on whole [N, C] tables of log-probs, and gives each token's slope. Micro-batches
+then carry those slopes back through the model, so their size changes nothing.
 """
 
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from drgrpo import objective
-from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.decoder import Decoder
+from drgrpo.objective import k3_divergence
 from drgrpo.rollout import Rollout
+from drgrpo.rollout.backend import naming_the_fallback
 from drgrpo.train import ranks
 from drgrpo.train.batches import MicroBatch, micro_batches
 from drgrpo.train.budget import gpu_bytes, micro_batch_budget
 from drgrpo.train.head import Head, Scored
+from drgrpo.train.losses import Objective
+from drgrpo.train.passes import AutogradPass, FusedPass, Pass
+from drgrpo.train.weights import Weights
+from drgrpo_kernels.training import reference
+from drgrpo_kernels.training.check import checked_ops
+
+
+@dataclass
+class Tables:
+    """Each is [N, C], with an entry for every token of this rank's rollout."""
+
+    mask: Tensor
+    advantages: Tensor
+    sampler: Tensor  # log-probs, as are the next two
+    old: Tensor  # the trainer's, before any weight moved; until it has scored them, the sampler's
+    reference: Tensor
+    slopes: Tensor
+    shares: Tensor  # of the loss, which the KL penalty is weighted by
 
 
 class Updater:
-    """Changes `model` in place. With a KL penalty, the reference is the model as it is now."""
-
     def __init__(
         self,
-        model: PreTrainedModel,
-        config: UpdateConfig,
+        weights: Weights,
+        objective: Objective,
         vocab_size: int,
         temperature: float,
-        dtype: torch.dtype,
+        fused: bool,
     ) -> None:
-        self.model, self.config = model, config
-        self.head = Head(vocab_size, temperature)
-        self.policy = Decoder(model, dtype)
-        self.reference = Decoder(model, dtype) if config.kl else None
-        self.masters: dict[str, Tensor] = dict(model.named_parameters())
+        self.weights, self.objective = weights, objective
+        config = self.config = objective.config
+        policy, shape = weights.policy, weights.policy.shape
         self.optimizer = torch.optim.AdamW(
-            self.masters.values(), config.learning_rate, config.betas, weight_decay=0, fused=True
+            weights.trained.values(), config.learning_rate, config.betas, weight_decay=0, fused=True
         )
-        # Every .grad is a view of this buffer, so ranks add their gradients in one call.
-        sizes = [master.numel() for master in self.masters.values()]
-        self.gradient = torch.zeros(sum(sizes), dtype=model.dtype, device=model.device)
-        self.sums: list[Tensor] = []
-        for master, part in zip(self.masters.values(), self.gradient.split(sizes), strict=True):
-            master.grad = part.view_as(master)
-            self.sums.append(master.grad)
-        self.micro_batch_tokens, self.policy.recompute = micro_batch_budget(
-            config, self.policy.shape, sum(sizes), dtype.itemsize, gpu_bytes(model.device)
+        parameters = sum(weight.numel() for weight in policy.parameters())
+        self.micro_batch_tokens, policy.recompute, chunk_tokens = micro_batch_budget(
+            config, shape, parameters, policy.head.itemsize, gpu_bytes(policy.device), fused
         )
+        ops = reference
+        if fused:
+            heads = shape.query_heads, shape.kv_heads, shape.head_size
+            with naming_the_fallback():
+                ops = checked_ops(
+                    shape.width, shape.mlp_width, heads, (vocab_size, shape.vocab_rows)
+                )
+        self.head = Head(ops, vocab_size, temperature, chunk_tokens)
+        self.forward: Callable[..., Pass] = partial(FusedPass, ops) if fused else AutogradPass
 
     def schedule(self, progress: float) -> None:
         """Sets the learning rate for a step that begins at this share of the run."""
         factor = 1 - progress if self.config.schedule == "linear" else 1
         self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * factor
 
+    @torch.no_grad()
     def step(
         self, prompts: Sequence[list[int]], rollout: Rollout, rewards: Tensor
     ) -> dict[str, float]:
         """rewards is [B, G]. Under torchrun, each rank passes an equal share of the groups."""
-        started = self._clock()
-        minibatches = self._plan(prompts, rollout, rewards)
-        self.policy.load(self.model)
+        config, started = self.config, self._clock()
+        tables = self._tables(rollout, rewards)
+        groups = torch.arange(len(tables.mask), device=tables.mask.device).view(len(prompts), -1)
+        rows = [
+            groups[number :: config.minibatches].flatten() for number in range(config.minibatches)
+        ]
+        for part in rows:
+            self._find_slopes(tables, part, tables.old)
+            if config.kl:
+                tables.shares[part] = self.objective.shares(tables.mask[part])
+        minibatches = self._plan(prompts, rollout, tables)
 
         scoring_started = self._clock()
-        self._score(minibatches)
+        for number, minibatch in enumerate(minibatches):
+            if number:  # the first is trained before any weight moves, which scores it
+                self._score(self.weights.policy, minibatch, tables.old)
+            if config.kl and self.weights.reference:
+                self._score(self.weights.reference, minibatch, tables.reference)
         scoring = self._clock() - scoring_started
 
         norms, seen = [], []
-        for epoch in range(self.config.epochs):
-            for number, minibatch in enumerate(minibatches):
-                if epoch or number:
-                    self.policy.load(self.model)
-                if not minibatch:
-                    self.gradient.zero_()
-                seen += [
-                    (batch, self._backward(batch, batch is minibatch[0])) for batch in minibatch
-                ]
-                norms.append(self._descend())
+        for turn in range(config.epochs * config.minibatches):
+            part, minibatch = rows[turn % len(rows)], minibatches[turn % len(rows)]
+            if turn:  # the weights have moved
+                now = self._score(self.weights.policy, minibatch, tables.old.clone())
+                self._find_slopes(tables, part, now)
+            bonus = config.entropy_bonus and config.entropy_bonus / int(
+                ranks.sum_(tables.mask[part].sum())
+            )
+            self.weights.gradient.zero_()
+            seen += [
+                (batch, self._backward(batch, tables, bonus, turn == 0)) for batch in minibatch
+            ]
+            norms.append(self._descend())
 
-        return self._measure(seen) | {
+        return self._measure(seen, tables) | {
             "gradient_norm": statistics.fmean(norms),
             "seconds_scoring": scoring,
             "seconds_update": self._clock() - started - scoring,
         }
 
-    def _plan(
-        self, prompts: Sequence[list[int]], rollout: Rollout, rewards: Tensor
-    ) -> list[list[MicroBatch]]:
-        """The micro-batches of each optimiser step."""
-        config, rewards = self.config, torch.as_tensor(rewards).to(rollout.logprobs)
-        rows = rewards.numel() * ranks.count() / config.minibatches
-        if config.loss == "dr_grpo":
-            advantages = objective.group_advantages(rewards)
-            divisors = torch.full_like(rollout.lengths, rollout.tokens.shape[1]) * rows
-        else:
-            advantages = objective.standardised_advantages(rewards)
-            divisors = rollout.lengths * rows
+    def _tables(self, rollout: Rollout, rewards: Tensor) -> Tables:
+        columns = torch.arange(rollout.tokens.shape[1], device=rollout.tokens.device)
+        mask = columns < rollout.lengths[:, None]
+        sampler = rollout.logprobs.where(mask, 0)
+        advantages = self.objective.advantages(torch.as_tensor(rewards).to(sampler))
+        empty = (torch.zeros_like(sampler) for _ in range(3))
+        return Tables(mask, advantages[:, None].expand_as(mask), sampler, sampler.clone(), *empty)
 
-        # Without a KL term a tied group has no gradient. It still counts in the divisor.
-        tied = (advantages == 0).all(dim=1).tolist()
-        groups = [group for group in range(len(prompts)) if config.kl or not tied[group]]
+    def _find_slopes(self, tables: Tables, rows: Tensor, logprobs: Tensor) -> None:
+        arguments = tables.old[rows], tables.advantages[rows, 0], tables.mask[rows]
+        tables.slopes[rows] = self.objective.slopes(logprobs[rows], *arguments)
+
+    def _plan(
+        self, prompts: Sequence[list[int]], rollout: Rollout, tables: Tables
+    ) -> list[list[MicroBatch]]:
+        """The micro-batches of each optimiser step. A group with no slope costs no pass."""
+        config = self.config
+        # Once the weights move, a user's loss may find a slope where it had none.
+        may_gain_one = config.epochs * config.minibatches > 1 and not self.objective.is_ours
+        needed = config.kl or config.entropy_bonus or may_gain_one
+        sloped = tables.slopes.view(len(prompts), -1).any(dim=1).tolist()
+        groups = [group for group in range(len(prompts)) if needed or sloped[group]]
         return [
             micro_batches(
                 prompts,
                 rollout,
                 [group for group in groups if group % config.minibatches == number],
-                advantages.flatten(),
-                1 / divisors,
                 self.micro_batch_tokens,
             )
             for number in range(config.minibatches)
         ]
 
-    @torch.no_grad()
-    def _score(self, minibatches: list[list[MicroBatch]]) -> None:
-        """The first minibatch needs no old log-probs: it is trained before any weight moves."""
-        for number, minibatch in enumerate(minibatches):
-            for batch in minibatch:
-                if number:
-                    batch.old_logprobs = self.head.logprobs(*_head_inputs(self.policy, batch))
-                if self.reference is not None:
-                    inputs = _head_inputs(self.reference, batch)
-                    batch.reference_logprobs = self.head.logprobs(*inputs)
+    def _score(self, decoder: Decoder, minibatch: list[MicroBatch], table: Tensor) -> Tensor:
+        for batch in minibatch:
+            hidden = self.forward(decoder, batch.packed).hidden
+            table.put_(batch.places, self.head.logprobs(hidden, decoder.head, batch.packed.targets))
+        return table
 
-    def _backward(self, batch: MicroBatch, first: bool) -> Scored:
-        """Adds the micro-batch's gradient to the masters', in fp32. The first replaces theirs."""
-        with torch.enable_grad():
-            inputs = _head_inputs(self.policy, batch)
-            scored = self.head.backward(*inputs, partial(self._loss, batch))
-        if batch.old_logprobs is None:
-            batch.old_logprobs = scored.logprobs
-        grads = self.policy.views(grad=True)
-        combine = torch._foreach_copy_ if first else torch._foreach_add_
-        combine(self.sums, [grads[name] for name in self.masters])
-        self.policy.zero_grad()
+    def _backward(self, batch: MicroBatch, tables: Tables, bonus: float, first: bool) -> Scored:
+        config, policy = self.config, self.weights.policy
+
+        def with_token_terms(logprobs: Tensor, at: slice) -> Tensor:
+            places = batch.places[at]
+            slopes = tables.slopes.take(places)
+            if config.importance_cap is not None:
+                old = logprobs if first else tables.old.take(places)
+                slopes *= (old - tables.sampler.take(places)).exp().clamp(max=config.importance_cap)
+            if config.kl:
+                with torch.enable_grad():
+                    divergence = k3_divergence(
+                        logprobs.requires_grad_(), tables.reference.take(places)
+                    )
+                    penalty = (config.kl * divergence * tables.shares.take(places)).sum()
+                slopes += torch.autograd.grad(penalty, logprobs)[0]
+            return slopes
+
+        plain = not config.kl and config.importance_cap is None
+        slopes = tables.slopes.take(batch.places) if plain else with_token_terms
+        done = self.forward(policy, batch.packed, self.weights)
+        scored = self.head.backward(done, policy.head, batch.packed.targets, slopes, -bonus)
+        if first:
+            tables.old.put_(batch.places, scored.logprobs)
         return scored
-
-    def _loss(self, batch: MicroBatch, logprobs: Tensor, at: slice) -> Tensor:
-        """The part of the loss that comes from the micro-batch's tokens `at`."""
-        config = self.config
-        old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[at]
-        gain = objective.clipped_surrogate(logprobs - old, batch.advantages[at], config.clip)
-        if config.importance_cap is not None:
-            gain = gain * (old - batch.sampler_logprobs[at]).exp().clamp(max=config.importance_cap)
-        if batch.reference_logprobs is not None:
-            divergence = objective.k3_divergence(logprobs, batch.reference_logprobs[at])
-            gain = gain - config.kl * divergence
-        return -(gain * batch.weights[at]).sum()
 
     def _descend(self) -> float:
         """Takes an optimiser step. Returns the gradient's norm before clipping."""
-        ranks.sum_(self.gradient)
-        norm = torch.nn.utils.get_total_norm(self.sums, foreach=True).item()
+        weights = self.weights
+        ranks.sum_(weights.gradient)
+        parts = [each.grad for each in weights.trained.values() if each.grad is not None]
+        norm = torch.nn.utils.get_total_norm(parts, foreach=True).item()
         if not math.isfinite(norm):
             raise UserError(
                 f"The gradient's norm is {norm}, so it was not applied: "
                 "lower update.learning_rate, or scale the rewards down."
             )
         if norm > self.config.gradient_clip:
-            self.gradient *= self.config.gradient_clip / norm
+            weights.gradient *= self.config.gradient_clip / norm
         self.optimizer.step()
+        weights.refresh()
         return norm
 
-    def _measure(self, seen: list[tuple[MicroBatch, Scored]]) -> dict[str, float]:
+    def _measure(self, seen: list[tuple[MicroBatch, Scored]], tables: Tables) -> dict[str, float]:
         """Means over every token trained on, in every epoch and on every rank."""
-        names = ["entropy", "logprob_gap", "clip_share"] + (["kl"] if self.config.kl else [])
-        totals = torch.zeros(len(names) + 1, device=self.gradient.device)
-        for batch, (logprobs, entropy) in seen:
-            assert batch.old_logprobs is not None
-            change = (logprobs - batch.old_logprobs).expm1()
-            columns = [
+        config = self.config
+        names = ["entropy", "logprob_gap", "clip_share"] + (["kl"] if config.kl else [])
+        totals = torch.zeros(len(names) + 1, device=tables.mask.device)
+        if seen:
+            columns = zip(*((batch.places, *scored) for batch, scored in seen), strict=True)
+            places, logprobs, entropy = map(torch.cat, columns)
+            old, sign = tables.old.take(places), tables.advantages.take(places).sign()
+            limit = torch.where(sign > 0, config.clip_high or config.clip, config.clip)
+            values = [
                 torch.ones_like(logprobs),
                 entropy,
-                (batch.old_logprobs - batch.sampler_logprobs).abs(),
-                (change * batch.advantages.sign() > self.config.clip).float(),
+                (old - tables.sampler.take(places)).abs(),
+                ((logprobs - old).expm1() * sign > limit).float(),
+                k3_divergence(logprobs, tables.reference.take(places)),
             ]
-            if batch.reference_logprobs is not None:
-                columns.append(objective.k3_divergence(logprobs, batch.reference_logprobs))
-            totals += torch.stack(columns).sum(dim=1)
+            totals += torch.stack(values[: len(totals)]).sum(dim=1)
         tokens, *sums = ranks.sum_(totals).tolist()
         return {name: total / tokens for name, total in zip(names, sums, strict=True) if tokens}
 
     def _clock(self) -> float:
-        if self.gradient.is_cuda:
+        if self.weights.gradient.is_cuda:
             torch.cuda.synchronize()
         return time.perf_counter()
-
-
-def _head_inputs(decoder: Decoder, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
-    # The backward pass of plain indexing adds in no fixed order on a CPU; index_select's does.
-    hidden = decoder(batch.packed).index_select(0, batch.packed.predictors)
-    return hidden, decoder.head, batch.packed.targets

@@ -1,0 +1,52 @@
+"""Puts the weights, the engine and the updater together, all on one packed copy of the model."""
+
+from typing import Any
+
+import torch
+
+from drgrpo.config import Config
+from drgrpo.config.update import UpdateConfig
+from drgrpo.model.adapter import ADAPTER_CONFIG, read_adapter
+from drgrpo.model.files import ModelFiles
+from drgrpo.model.loading import load_architecture, load_model
+from drgrpo.rollout import Engine
+from drgrpo.rollout.backend import compute_dtype
+from drgrpo.train.budget import require_room
+from drgrpo.train.lora import LoraWeights
+from drgrpo.train.losses import Objective
+from drgrpo.train.update import Updater
+from drgrpo.train.weights import FullWeights, Weights
+
+
+def start_weights(config: Config, device: torch.device) -> Weights:
+    source = config.model, config.model_revision
+    require_room(config.update, load_architecture(*source), device)
+    if not config.update.lora_rank:
+        return weights_of(load_model(*source, device=device), config.update, device)
+    files = ModelFiles(*source)
+    adapter = read_adapter(files) if files.has(ADAPTER_CONFIG) else None
+    source = (adapter.base, adapter.base_revision) if adapter else source
+    stored = load_architecture(*source).dtype or torch.float32
+    weights = weights_of(load_model(*source, stored, "cpu"), config.update, device, config.seed)
+    if isinstance(weights, LoraWeights):
+        weights.base_name = source
+        weights.start_from(adapter.modules if adapter else {})
+    return weights
+
+
+def weights_of(model: Any, update: UpdateConfig, device: torch.device, seed: int = 0) -> Weights:
+    dtype = compute_dtype(device)
+    if update.lora_rank:
+        return LoraWeights(model, dtype, device, update.lora_rank, update.lora_alpha, seed)
+    return FullWeights(model, dtype, with_reference=bool(update.kl))
+
+
+def engine_and_updater(
+    weights: Weights, objective: Objective, vocab_size: int, temperature: float, **engine: Any
+) -> tuple[Engine, Updater]:
+    """`engine` holds further arguments of Engine."""
+    fused = weights.gradient.is_cuda and engine.get("kernels", "cute") == "cute"
+    return (
+        Engine(weights.model, vocab_size=vocab_size, _decoder=weights.policy, **engine),
+        Updater(weights, objective, vocab_size, temperature, fused),
+    )
