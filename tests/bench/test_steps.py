@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from drgrpo.bench.ladder import make_task
 from drgrpo.bench.plain_step import plain_step
 from drgrpo.bench.steps import drgrpo_step, made_up_tokenizer, mixed_rewards, time_steps
 from drgrpo.bench.timing import Task, Timing
+from drgrpo.config import Config
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
 
@@ -32,6 +34,14 @@ def test_a_step_is_split_into_phases_that_fit_inside_it(system, timing):
     assert min(phases) > 0
     assert sum(phases) <= figures["train_step"]
     assert figures["update"] == sum(phases[2:])
+
+
+def test_lora_3b_is_a_capped_step_that_moves_its_adapter(timing):
+    task = make_task(Config(), "lora_3b")
+    assert (task.rows, task.new_tokens, task.memory_cap_gib) == (256, 320, 20)
+    assert (task.architecture().num_hidden_layers, task.update.lora_rank) == (36, 16)
+    timing.task.update = task.update
+    assert drgrpo_step(timing).faults == []
 
 
 def test_trl_takes_whole_steps_of_full_rows(timing, monkeypatch):

@@ -61,7 +61,7 @@ def make_task(config: Config, name: str) -> Task:
         return _real(config)
     if name == "lora_3b":
         task = Task.of(Workload(name, 32, 8, new_tokens=320), "Qwen2.5-3B")
-        task.update = UpdateConfig.model_validate({"lora_rank": 16})
+        task.update = UpdateConfig(lora_rank=16)
     else:
         task = Task.of(WORKLOADS["wide" if name in ("wide", "capped", "tight") else "small"])
     task.name, task.memory_cap_gib = name, MEMORY_CAP_GIB.get(name)

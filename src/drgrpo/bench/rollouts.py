@@ -54,8 +54,8 @@ def engine(timing: Timing) -> Result:
 
 def portable(timing: Timing) -> Result:
     """The engine, in a process whose environment asks for an older card's kernels."""
-    if torch.cuda.is_available() and (found := library.card().architecture) != PORTABLE:
-        raise UserError(f"The kernels in use are those of {found}, not of {PORTABLE}.")
+    if torch.cuda.is_available() and not library.card().architecture.startswith(PORTABLE):
+        raise UserError(f"DRGRPO_ARCHITECTURE={PORTABLE} did not choose the kernels.")
     return engine(timing)
 
 
