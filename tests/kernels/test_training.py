@@ -41,6 +41,7 @@ def test_each_kernel_compiles_within_its_cards_shared_memory(monkeypatch, capabi
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
+    monkeypatch.setattr("drgrpo_kernels.training.launch._compiled", {})
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(kernel, *arguments, **options):

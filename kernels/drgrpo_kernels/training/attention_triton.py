@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from drgrpo_kernels.training.launch import launch
 from drgrpo_kernels.training.reference import Segments
 
 # By head size. All fit the 99 KB of shared memory that the smallest cards give a block.
@@ -30,17 +31,11 @@ def attend(qkv: Tensor, segments: Segments, kv_heads: int, size: int) -> tuple[T
     out = qkv.new_empty(len(qkv), kv_heads * group * size)
     log_totals = qkv.new_empty(kv_heads, len(qkv) * group, dtype=torch.float32)
     rows, keys, warps, stages = FORWARD[size]
-    _forward[-(-segments.most_queries * group // rows), len(segments.followers), kv_heads](
-        qkv,
-        out,
-        log_totals,
-        *segments[:3],
-        len(qkv),
-        kv_heads,
-        group,
-        size,
-        rows,
-        keys,
+    launch(
+        _forward,
+        (-(-segments.most_queries * group // rows), len(segments.followers), kv_heads),
+        (qkv, out, log_totals, *segments[:3], len(qkv)),
+        (kv_heads, group, size, rows, keys),
         num_warps=warps,
         num_stages=stages,
     )
@@ -59,17 +54,30 @@ def attend_backward(
     group, count = qkv.shape[1] // size // kv_heads - 2, len(segments.followers)
     d_qkv, deltas = torch.empty_like(qkv), torch.empty_like(kept)
     parts = qkv.new_empty(len(segments.key_index), 2 * kv_heads * size, dtype=torch.float32)
-    shared = (d_out, kept, deltas, *segments[:3], len(qkv), kv_heads, group, size)
+    shared = (d_out, kept, deltas, *segments[:3], len(qkv))
     rows, keys, warps, stages = QUERIES_BACK[size]
-    _queries_back[-(-segments.most_queries * group // rows), count, kv_heads](
-        qkv, out, d_qkv, *shared, rows, keys, num_warps=warps, num_stages=stages
+    launch(
+        _queries_back,
+        (-(-segments.most_queries * group // rows), count, kv_heads),
+        (qkv, out, d_qkv, *shared),
+        (kv_heads, group, size, rows, keys),
+        num_warps=warps,
+        num_stages=stages,
     )
     rows, keys, warps, stages = KEYS_BACK[size]
-    _keys_back[-(-segments.most_keys // keys), count, kv_heads](
-        qkv, parts, *shared, rows, keys, num_warps=warps, num_stages=stages
+    launch(
+        _keys_back,
+        (-(-segments.most_keys // keys), count, kv_heads),
+        (qkv, parts, *shared),
+        (kv_heads, group, size, rows, keys),
+        num_warps=warps,
+        num_stages=stages,
     )
-    _gather[-(-segments.most_queries // GATHERED_TOKENS), count, 2 * kv_heads](
-        parts, d_qkv, *segments[:4], kv_heads, group, size, GATHERED_TOKENS
+    launch(
+        _gather,
+        (-(-segments.most_queries // GATHERED_TOKENS), count, 2 * kv_heads),
+        (parts, d_qkv, *segments[:4]),
+        (kv_heads, group, size, GATHERED_TOKENS),
     )
     return d_qkv
 

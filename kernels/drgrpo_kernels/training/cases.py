@@ -91,7 +91,7 @@ def _norm_backward(
 
 
 def _norm_weight(ops: Any, x: Tensor, d_normed: Tensor, d_total: Tensor, weight: Tensor) -> Tensor:
-    return ops.add_norm_backward(d_normed, d_total, x, weight, 0.5)[1][None]
+    return ops.add_norm_backward(d_normed, d_total, x, weight, 0.5)[1].sum(0, keepdim=True)
 
 
 def _rotated(ops: Any, qkv: Tensor, rope: Tensor, heads: int) -> Tensor:

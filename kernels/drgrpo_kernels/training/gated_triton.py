@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from drgrpo_kernels.training.launch import launch
+
 FORWARD = (128, 64, 64, 4, 3)  # tokens, features, depth, warps, stages
 BACKWARD = (128, 128, 64, 8, 3)
 BAND = tl.constexpr(8)  # tiles of tokens that walk the features together, and so share L2
@@ -21,16 +23,16 @@ def gated(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     (count, width), features = x.shape, len(weight) // 2
     gate_up, hidden = x.new_empty(count, 2 * features), x.new_empty(count, features)
     rows, columns, depth, warps, stages = FORWARD
-    _forward[(-(-count // rows) * -(-features // columns),)](
-        _tiles(x, rows, depth),
-        _tiles(weight, columns, depth),
-        *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
-        count,
-        width,
-        features,
-        rows,
-        columns,
-        depth,
+    launch(
+        _forward,
+        (-(-count // rows) * -(-features // columns),),
+        (
+            _tiles(x, rows, depth),
+            _tiles(weight, columns, depth),
+            *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
+            count,
+        ),
+        (width, features, rows, columns, depth),
         num_warps=warps,
         num_stages=stages,
     )
@@ -41,16 +43,16 @@ def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
     (count, width), features = d_out.shape, down.shape[1]
     hidden = d_out.new_empty(count, features)
     rows, columns, depth, warps, stages = BACKWARD
-    _backward[(-(-count // rows) * -(-features // columns),)](
-        _tiles(d_out, rows, depth),
-        _tiles(down, depth, columns),
-        *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
-        count,
-        width,
-        features,
-        rows,
-        columns,
-        depth,
+    launch(
+        _backward,
+        (-(-count // rows) * -(-features // columns),),
+        (
+            _tiles(d_out, rows, depth),
+            _tiles(down, depth, columns),
+            *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
+            count,
+        ),
+        (width, features, rows, columns, depth),
         num_warps=warps,
         num_stages=stages,
     )

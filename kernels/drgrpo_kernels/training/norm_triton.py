@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from drgrpo_kernels.training.launch import launch
+
 TILE_VALUES = 4096
 TILES_BACK = 8
 
@@ -18,8 +20,12 @@ TILES_BACK = 8
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total, normed = x if change is None else torch.empty_like(x), torch.empty_like(x)
     rows, columns = _tile(x.shape[1])
-    _forward[(-(-len(x) // rows),)](
-        x, change, weight, total, normed, len(x), eps, x.shape[1], rows, columns, num_warps=8
+    launch(
+        _forward,
+        (-(-len(x) // rows),),
+        (x, change, weight, total, normed, len(x), eps),
+        (x.shape[1], rows, columns),
+        num_warps=8,
     )
     return total, normed
 
@@ -30,22 +36,14 @@ def add_norm_backward(
     (count, width), (rows, columns) = total.shape, _tile(total.shape[1])
     blocks = -(-count // (rows * TILES_BACK))
     dx, sums = torch.empty_like(total), total.new_empty(blocks, width, dtype=torch.float32)
-    _backward[(blocks,)](
-        d_normed,
-        d_total,
-        total,
-        weight,
-        dx,
-        sums,
-        count,
-        eps,
-        width,
-        rows,
-        columns,
-        TILES_BACK,
+    launch(
+        _backward,
+        (blocks,),
+        (d_normed, d_total, total, weight, dx, sums, count, eps),
+        (width, rows, columns, TILES_BACK),
         num_warps=8,
     )
-    return dx, sums.sum(0)
+    return dx, sums
 
 
 def _tile(width: int) -> tuple[int, int]:

@@ -35,9 +35,9 @@ def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> tu
 def add_norm_backward(
     d_normed: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of both addends, and the weight's in fp32."""
+    """The gradient of both addends, and rows in fp32 that add up to the weight's."""
     dx, d_weight = _gradients(partial(rms_norm_reference, eps=eps), d_normed, total, weight)
-    return dx if d_total is None else dx + d_total, _wide(d_weight)
+    return dx if d_total is None else dx + d_total, _wide(d_weight)[None]
 
 
 def rotate_(qkv: Tensor, rope: Tensor, heads: int, backward: bool) -> None:

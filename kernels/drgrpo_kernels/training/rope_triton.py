@@ -4,12 +4,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from drgrpo_kernels.training.launch import launch
+
 TOKENS = 32
 
 
 def rotate_(qkv: Tensor, rope: Tensor, heads: int, backward: bool) -> None:
-    _rotate[(-(-len(qkv) // TOKENS) * heads,)](
-        qkv, rope, len(qkv), -1.0 if backward else 1.0, qkv.shape[1], heads, rope.shape[1], TOKENS
+    launch(
+        _rotate,
+        (-(-len(qkv) // TOKENS) * heads,),
+        (qkv, rope, len(qkv), -1.0 if backward else 1.0),
+        (qkv.shape[1], heads, rope.shape[1], TOKENS),
     )
 
 

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILES = {"RUNS": 2048, "num_warps": 32}  # a run is eight neighbours, which one thread loads
+from drgrpo_kernels.training.launch import launch
+
+RUNS, WARPS = 2048, 32  # a run is eight neighbours, which one thread loads
 IMPOSSIBLE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -29,17 +31,12 @@ def score_backward_(
     entropy_slope: float,
 ) -> tuple[Tensor, Tensor]:
     logprobs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-    _softmax[(len(logits),)](
-        logits,
-        targets,
-        slopes,
-        logprobs,
-        entropy,
-        float(scale),
-        float(entropy_slope),
-        vocab,
-        logits.shape[1],
-        **TILES,
+    launch(
+        _softmax,
+        (len(logits),),
+        (logits, targets, slopes, logprobs, entropy, float(scale), float(entropy_slope)),
+        (vocab, logits.shape[1], RUNS),
+        num_warps=WARPS,
     )
     return logprobs, entropy
 

@@ -61,6 +61,7 @@ class FusedPass:
         self._shape, self._rope = decoder.shape, decoder.rope(packed.positions)
         self._layout = packed.segments, self._shape.kv_heads, self._shape.head_size
         self._kept: list[Kept | Tensor] = []
+        self._norm_parts: dict[torch.Size, dict[Tensor, Tensor]] = {}  # summed in one launch
         x, change = F.embedding(packed.tokens, decoder.embedding), None
         for layer in decoder.layers:
             kept, hidden = self._layer(layer, x, change)
@@ -89,7 +90,11 @@ class FusedPass:
             if isinstance(kept, Tensor):
                 kept = self._layer(layer, kept, None)[0]
             dx = self._layer_back(layer, kept, dx)
-        if self._weights is not None and decoder.embedding.requires_grad:
+        assert self._weights is not None
+        for parts in self._norm_parts.values():
+            for weight, total in zip(parts, torch.stack([*parts.values()]).sum(1), strict=True):
+                self._weights.add(weight, total)
+        if decoder.embedding.requires_grad:
             self._weights.add_rows(decoder.embedding, packed.tokens, dx)
 
     def _layer(self, layer: Layer, x: Tensor, change: Tensor | None) -> tuple[Kept, Tensor]:
@@ -132,8 +137,8 @@ class FusedPass:
 
     def _norm_back(self, d_normed: Tensor, dx: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
         dx, d_weight = self._ops.add_norm_backward(d_normed, dx, x, weight, self._shape.norm_eps)
-        if self._weights and weight.requires_grad:
-            self._weights.add(weight, d_weight)
+        if weight.requires_grad:
+            self._norm_parts.setdefault(d_weight.shape, {})[weight] = d_weight
         return dx
 
     def _normed_heads(self, layer: Layer, qkv: Tensor) -> list[tuple[Tensor, Any]]:
