@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would fight over the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 pytest_plugins = ["made_up", "project"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

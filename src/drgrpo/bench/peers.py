@@ -68,7 +68,7 @@ def generate_batch(timing: Timing) -> Result:
         sampling = GenerationConfig(
             do_sample=True, max_new_tokens=task.new_tokens, eos_token_id=-1, pad_token_id=0
         )
-        block = ContinuousBatchingConfig.block_size
+        block = ContinuousBatchingConfig.block_size or ContinuousBatchingConfig.page_size
         blocks_per_row = (max(map(len, task.prompts)) + task.new_tokens) // block + 2
         batching = ContinuousBatchingConfig(
             num_blocks=task.rows * blocks_per_row,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import httpx
 import huggingface_hub
 from huggingface_hub import errors
 
@@ -37,7 +36,7 @@ def load_from_hub(name: str, config: DatasetConfig) -> tuple[dict[str, Any], str
             f"{name} is neither a local path nor a data set that the hub shows you: check `data`, "
             "or log in with `hf auth login`"
         ) from None
-    except (httpx.HTTPError, OSError) as error:
+    except Exception as error:  # which the hub's HTTP client raises depends on its version
         return _from_cache(name, subset, config.revision, type(error).__name__)
 
     try:
