@@ -13,6 +13,7 @@ from drgrpo.audit.export import export
 from drgrpo.audit.findings import audit
 from drgrpo.config.load import load_config, read_settings
 from drgrpo.data import read_problems
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
@@ -77,6 +78,16 @@ def test_a_checkpoint_resumes(monkeypatch):
     run_stage(tiny("stopped"), "train")
     assert_the_released_weights("stopped")
     assert audit("results/stopped") == []
+
+
+def test_a_checkpoint_resumes_although_its_prompts_are_now_split_otherwise(monkeypatch):
+    monkeypatch.setattr(
+        "drgrpo.train.loop.encode_prompts",
+        lambda *given: [[7, *ids] for ids in encode_prompts(*given)],
+    )
+    monkeypatch.setenv("FAIL_AT", "1")
+    run_stage(tiny("stopped"), "train")
+    assert "Resuming from" in Path("results/stopped/logs/train.log").read_text()
 
 
 def test_fit_keeps_a_model_that_has_no_record():

@@ -155,11 +155,10 @@ def test_an_error_in_loading_names_the_setting(spec):
         load_function(spec, "update.loss")
 
 
-def test_a_function_written_for_chat_data_gets_messages_or_a_hint():
+def test_a_function_written_for_chat_data_gets_messages():
     source = returning("[len(completion[0]['content']) for completion in completions]")
     assert score(source, messages=True).parts["f"] == [6, 4]
-    with pytest.raises(UserError, match="messages: true"):
-        score(source)
+    assert score(source).parts["f"] == [6, 4]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -65,6 +66,7 @@ def to_problems(
 ) -> list[Problem]:
     problems: list[Problem] = []
     layout: list[str] = []
+    answered = ""
     for where, row in rows:
         if all(map(_is_blank, row.values())):
             continue
@@ -91,6 +93,9 @@ def to_problems(
         problems.append(Problem(question, answer, extra, messages, original))
     if not problems:
         raise UserError(f"{name} holds no problems: check the `data` setting")
+    # With an answer column of its own, a lone user message is only a way to write a question.
+    if answered in row and all(len(each.messages or ()) == 1 for each in problems):
+        return [replace(problem, messages=None) for problem in problems]
     return problems
 
 

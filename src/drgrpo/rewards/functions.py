@@ -46,14 +46,14 @@ class Batch:
         problems = [self.problems[i] for i in rows]
         columns = {name for problem in self.problems for name in problem.extra}
         return {
-            # A column with one of these two names takes its place.
+            # A column with one of these three names takes its place.
             "solution": [problem.answer for problem in problems],
             "original_answer": [
                 problem.answer if problem.original_answer is None else problem.original_answer
                 for problem in problems
             ],
-            **{name: [problem.extra.get(name) for problem in problems] for name in columns},
             "question": [problem.question for problem in problems],
+            **{name: [problem.extra.get(name) for problem in problems] for name in columns},
             "answer": [problem.answer for problem in problems],
             "prompts": [spoken("user", self.prompts[i], i) for i in rows],
             "completions": [spoken("assistant", self.completions[i], i) for i in rows],
@@ -102,6 +102,9 @@ class UserReward:
         try:
             values = self._call(batch, rows)
         except FAILURES as error:
+            if "string indices" in str(error) and not self.messages:  # it reads chat messages
+                self.messages = True
+                return self(batch)
             raise self._fault(self._explain(error, batch)) from error
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rows):
@@ -137,9 +140,6 @@ class UserReward:
                 if repr(alone) == repr(error):
                     text += f" on {batch.describe(row)}"
                     break
-        plain = not self.messages and isinstance(batch.prompts[0], str)
-        if plain and "string indices" in str(error):
-            text += "; if it reads chat messages, give it `messages: true`"
         return text
 
     def _fault(self, what: str) -> UserError:

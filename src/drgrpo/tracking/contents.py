@@ -113,8 +113,9 @@ def _belonging(folder: Path) -> dict[str, Record]:
 def _side_by_side(before: Row, after: Row) -> Row:
     row = {"question": before["question"], "answer": before["answer"]}
     row |= {"before": before["completion"], "after": after["completion"]}
-    for name in ("lenient", "strict", "tokens", "finished"):
-        row |= {f"before_{name}": before[name], f"after_{name}": after[name]}
+    for name in ("lenient", "strict", "tokens", "finished", "reward"):
+        if name in before:
+            row |= {f"before_{name}": before[name], f"after_{name}": after[name]}
     return row
 
 

@@ -5,9 +5,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from drgrpo.config import Config
 from drgrpo.config.load import flatten
 from drgrpo.config.task_files import objective_files, reward_files
+from drgrpo.data.prompts import encode_prompts
+from drgrpo.model.files import ModelFiles
 from drgrpo.records import fingerprint
 from drgrpo.rewards.loading import source_of
 from drgrpo.train.loop import Trainer
@@ -29,15 +33,14 @@ class Identity:
     """Make it before any training. `values` is flat, so that a mismatch can be named."""
 
     def __init__(self, trainer: Trainer) -> None:
-        config, problems = trainer.config, [*trainer.problems, *trainer.validation]
-        data = [[[p.question, p.answer, dict(p.extra)] for p in problems], trainer.prompts]
+        self._trainer, config = trainer, trainer.config
         start = dict(trainer.model.named_parameters()) | trainer.weights.trained
         weights = (each.detach().flatten()[::WEIGHT_STRIDE].float() for each in start.values())
         users_code = [fingerprint.of_files(reward_files(config.reward))]
         users_code += [fingerprint.of_source(source_of(each)) for each in trainer.passed.rewards]
         self.values = _settings(config) | {
             "model": _digest(sample.cpu().numpy().tobytes() for sample in weights),
-            "data": _digest([json.dumps(data, sort_keys=True, default=str).encode()]),
+            "data": self._data(trainer.prompts),
             "code": fingerprint.of_code("drgrpo.train.stage:train"),
             "reward code": " ".join(users_code),
         }
@@ -51,8 +54,22 @@ class Identity:
 
     def differences(self, theirs: dict[str, Any]) -> list[str]:
         ours = self.values | (self.as_released if theirs["code"] == RELEASED_CODE else {})
+        if theirs["code"] == RELEASED_CODE and theirs["data"] != ours["data"]:
+            # It loaded tokenizers by their class, which splits a few texts otherwise.
+            config = self._trainer.config
+            tokenizer = ModelFiles(config.model, config.model_revision).load(
+                AutoTokenizer, "its tokenizer"
+            )
+            ours["data"] = self._data(
+                encode_prompts(self._trainer.problems, tokenizer, config.prompt)
+            )
         theirs = _settings(Config()) | theirs  # newer settings count as their defaults
         return sorted(key for key in ours | theirs if theirs.get(key) != ours.get(key))
+
+    def _data(self, prompts: list[list[int]]) -> str:
+        problems = [*self._trainer.problems, *self._trainer.validation]
+        data = [[[p.question, p.answer, dict(p.extra)] for p in problems], prompts]
+        return _digest([json.dumps(data, sort_keys=True, default=str).encode()])
 
 
 def _settings(config: Config) -> dict[str, Any]:

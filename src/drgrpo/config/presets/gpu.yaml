@@ -14,3 +14,4 @@ train:
   checkpoint_every: 120
 bench:
   repeat_seconds: 4
+  parallel: 16
