@@ -15,7 +15,7 @@ from cutlass.cute.runtime import make_fake_stream
 from cutlass.cutlass_dsl import CuTeDSL
 
 from drgrpo_kernels.device import ENTRY_POINT
-from drgrpo_kernels.library import KernelError, Variant, cuda_runtime, file_hash
+from drgrpo_kernels.library import IMITATING, KernelError, Variant, cuda_runtime, file_hash
 
 DSL_RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
 
@@ -49,7 +49,9 @@ def _build(variant: Variant, architecture: str) -> None:
 
 def _compile(variant: Variant, architecture: str, code: Path) -> None:
     source = importlib.import_module(f"drgrpo_kernels.{variant.op}.{variant.kernel}_kernel")
-    hopper = int(architecture.removeprefix("sm_").removesuffix("a")) >= 90
+    written_for, _, real = architecture.partition(IMITATING)
+    architecture = real or written_for
+    hopper = int(written_for.removeprefix("sm_").removesuffix("a")) >= 90
     kernel = source.Kernel(hopper, **dict(variant.parameters))
     # Torch's current stream: a launch on any other is silently left out of a CUDA graph.
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)

@@ -18,7 +18,9 @@ from drgrpo_kernels.source import hash_source
 
 MANIFEST_FORMAT = 1
 PACKAGE = Path(__file__).parent
-ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a")
+HOPPER = "sm_90a"
+ARCHITECTURES = ("sm_80", "sm_86", "sm_89", HOPPER)
+IMITATING = "_on_"  # sm_86_on_sm_90a is the code that sm_86 gets, compiled for sm_90a
 
 
 class KernelError(RuntimeError):
@@ -29,7 +31,8 @@ class KernelError(RuntimeError):
 class Card:
     name: str
     architecture: str
-    multiprocessors: int
+    multiprocessors: int = 132  # an H100's, for building where there is no card
+    l2_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,30 @@ def cache_folder() -> Path:
 
 @cache
 def card() -> Card:
+    """The card that is present, as DRGRPO_ARCHITECTURE has it pass for an older kind."""
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
     number = 10 * found.major + found.minor
     if number < 80:
         raise KernelError(f"The kernels need sm_80 or newer, and the {found.name} is sm_{number}")
-    return Card(found.name, f"sm_{number}{'a' * (number >= 90)}", found.multi_processor_count)
+    architecture = f"sm_{number}{'a' * (number >= 90)}"
+    if (wanted := os.environ.get("DRGRPO_ARCHITECTURE")) and wanted != architecture:
+        if wanted not in (older := ARCHITECTURES[:-1]):
+            raise KernelError(
+                f"DRGRPO_ARCHITECTURE must be {', '.join(older)} or unset, not {wanted!r}"
+            )
+        architecture = wanted + IMITATING + architecture
+    return Card(found.name, architecture, found.multi_processor_count, found.L2_cache_size)
+
+
+def card_of(architecture: str) -> Card:
+    """The card that is present if it is of this kind, or else a stand-in to build for."""
+    present = torch.cuda.is_available() and card().architecture == architecture
+    return card() if present else Card(architecture, architecture)
+
+
+def extent(tensor: torch.Tensor | None) -> tuple[int, int]:
+    """The address and size in bytes of a contiguous tensor, which is all that a prefetch needs."""
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
 
 
 def is_built(variant: Variant, architecture: str) -> bool:

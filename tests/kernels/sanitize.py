@@ -12,7 +12,10 @@ QWEN = Shape.of(qwen_shaped_config())
 
 if __name__ == "__main__":
     card = library.card()
-    for variant in [*needed_variants(QWEN, card.architecture), *attention.variants(4, 2, 128)]:
+    for variant in [
+        *needed_variants(QWEN, card.architecture),
+        *attention.variants(4, 2, 128, True),
+    ]:
         for case in cases(variant, card.multiprocessors):
             # Made on the CPU, so that only our kernels run under the tool.
             arguments = case.arguments(Draw(0, "cpu"))

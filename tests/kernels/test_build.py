@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import select
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,11 +48,40 @@ def test_every_kernel_compiles_without_a_call_to_cuda(architecture, monkeypatch)
         for name in dir(module):
             if name.startswith("cu") and not isinstance(getattr(module, name), type):
                 monkeypatch.setattr(module, name, crash)
-    variants = [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128)[0]]
+    variants = [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128, True)[0]]
+    if architecture in ("sm_86", "sm_89"):  # these get the code of sm_80
+        variants = list({variant.kernel: variant for variant in variants}.values())
     for variant, manifest in zip(variants, ensure_all_built(variants, architecture), strict=True):
         assert manifest["architecture"] == architecture
         assert manifest["parameters"] == dict(variant.parameters)
         assert variant.path(architecture).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def h200(monkeypatch):
+    found = SimpleNamespace(name="H200", major=9, minor=0, multi_processor_count=132)
+    found.L2_cache_size = 60 << 20
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(library, "card", library.card.__wrapped__)
+
+
+def test_a_card_can_run_an_older_ones_code_from_libraries_of_its_own(h200, monkeypatch):
+    monkeypatch.setenv("DRGRPO_ARCHITECTURE", "sm_86")
+    imitated = library.card().architecture
+    assert needed_variants(QWEN, imitated) == needed_variants(QWEN, "sm_86")
+    assert needed_variants(QWEN, imitated) != needed_variants(QWEN, "sm_90a")
+
+    architectures = (imitated, "sm_90a", "sm_86")
+    manifests = [library.ensure_built(QUICK[0], architecture) for architecture in architectures]
+    assert len({manifest["sha256"] for manifest in manifests}) == 3
+    assert len({QUICK[0].path(architecture) for architecture in architectures}) == 3
+
+
+def test_an_architecture_that_cannot_be_imitated_is_named(h200, monkeypatch):
+    monkeypatch.setenv("DRGRPO_ARCHITECTURE", "86")
+    with pytest.raises(library.KernelError, match=r"DRGRPO_ARCHITECTURE must be sm_80.*not '86'"):
+        library.card()
 
 
 @pytest.mark.gpu

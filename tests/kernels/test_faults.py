@@ -9,7 +9,6 @@ from functools import partial
 import pytest
 import torch
 
-from drgrpo_kernels import library, linear
 from drgrpo_kernels.attention import cases as attention_cases
 from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM
 from drgrpo_kernels.linear import cases as linear_cases
@@ -71,7 +70,7 @@ def a_dropped_last_prompt_key(op, qkv, rope, rows, *cache):
     return op(qkv, rope, changed(rows, place, rows[place] - 1), *cache)
 
 
-def a_dropped_last_cached_key(op, qkv, rope, rows, prompt_keys, prompt_values, keys, values):
+def a_dropped_last_cached_key(op, qkv, rope, rows, prompt_keys, prompt_values, keys, values, *_):
     row = longest(rows)
     _, _, slot, first, last = rows[row].tolist()
     op(qkv, rope, rows, prompt_keys, prompt_values, keys, values)
@@ -88,14 +87,14 @@ def rope_one_position_late(op, qkv, rope, rows, *cache):
 
 
 def a_cache_write_one_position_late(op, qkv, rope, rows, *cache):
-    out, values = op(qkv, rope, rows, *cache), cache[-1]
+    out, values = op(qkv, rope, rows, *cache), cache[3]
     _, _, slot, _, last = rows[rows[:, LAST].argmin()].tolist()
     values[slot, :, last : last + 2] = values[slot, :, last : last + 2].flip(1)
     return out
 
 
 def a_stale_cache_row(op, qkv, rope, rows, *cache):
-    keys, slot = cache[-2], int(rows[-1, SLOT])
+    keys, slot = cache[2], int(rows[-1, SLOT])
     before = keys[slot].clone()
     out = op(qkv, rope, rows, *cache)
     keys[slot] = before
@@ -105,20 +104,30 @@ def a_stale_cache_row(op, qkv, rope, rows, *cache):
 def one_stray_bit_in_a_cached_key(op, qkv, rope, rows, *cache):
     out = op(qkv, rope, rows, *cache)
     _, _, slot, first, _ = rows[longest(rows)].tolist()
-    nudge(cache[-2], slot, 0, first, 0)
+    nudge(cache[2], slot, 0, first, 0)
     return out
 
 
 def one_stray_bit_in_an_unused_place(op, qkv, rope, rows, *cache):
     out = op(qkv, rope, rows, *cache)
-    nudge(cache[-1], int(rows[rows[:, LAST].argmin(), SLOT]), 0, -1, 0)
+    nudge(cache[3], int(rows[rows[:, LAST].argmin(), SLOT]), 0, -1, 0)
     return out
 
 
 def a_read_of_an_unused_place(op, qkv, rope, rows, *cache):
     out, row = op(qkv, rope, rows, *cache), int(rows[:, LAST].argmin())
-    out[row, :64] += 0 * cache[-1][int(rows[row, SLOT]), 0, -1]
+    out[row, :64] += 0 * cache[3][int(rows[row, SLOT]), 0, -1]
     return out
+
+
+def the_norms_swapped(op, *arguments):
+    *rest, query_norm, key_norm, eps, ahead = arguments
+    return op(*rest, key_norm, query_norm, eps, ahead)
+
+
+def no_epsilon_in_the_heads(op, *arguments):
+    *rest, _, ahead = arguments
+    return op(*rest, 0.0, ahead)
 
 
 def eight_dropped_inputs(op, x, *rest):
@@ -229,6 +238,10 @@ def planted(rows, device):
             attention_cases.case(rows, 0, 7 * kv_heads, kv_heads, 64, warps=2),
             ATTENTION,
         ),
+        "head norms": (
+            attention_cases.case(min(rows, 64), 0, 4, 2, 128, warps=2, normed=True),
+            [the_norms_swapped, no_epsilon_in_the_heads, one_head_two_percent_too_large],
+        ),
         "qkv": (
             linear_cases.case(rows, 896, 1152, 1, 1, 0, 0),
             [*PRODUCT, no_epsilon_in_one_row, eight_dropped_biases],
@@ -256,9 +269,6 @@ def planted(rows, device):
 @pytest.mark.parametrize("name", planted(16, "cpu"))
 def test_an_op_passes_and_every_fault_planted_in_it_fails(name, rows, device):
     case, faults = planted(rows, device)[name]
-    portable = device == "cuda" and library.card().architecture != linear.ARCHITECTURE
-    if portable and case.op is linear.fused_linear:
-        pytest.skip("the fused products are Hopper's")
     expected = Expected(case, device)
     sound = expected.worst(expected.run(case.op))
     assert sound.times_limit <= 1, sound.description

@@ -22,10 +22,14 @@ def rounded(x):
     return x.bfloat16().float()
 
 
-def attend(qkv, rope, rows, prompt_keys, prompt_values, keys, values, warps=2):
+def attend(qkv, rope, rows, prompt_keys, prompt_values, keys, values, *norms, warps=2):
     """Warps take tiles in turn with an online softmax, and round P but not its sum."""
     _, kv_heads, _, size = keys.shape
     heads = qkv.unflatten(1, (-1, size)).float()
+    query_norm, key_norm, eps, _ = norms
+    if query_norm is not None:
+        q, k, _ = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
+        q[:], k[:] = normalise(q, query_norm, eps), normalise(k, key_norm, eps)
     rotated = attention.rotate(heads[:, :-kv_heads].double(), rope.double()).float()  # as an FMA
     queries, new_keys = rounded(rotated).tensor_split([-kv_heads], 1)
     out = []
@@ -62,7 +66,7 @@ def approximate_swiglu(gate_up):
     return ((half * half.tanh() * (1 - TANH_ERROR) + half) * up).bfloat16()
 
 
-def multiply(x, weight, norm, bias, residual, eps, gated):
+def multiply(x, weight, norm, bias, residual, eps, gated, *_):
     """The norm's weights are applied in bf16 and its scale last, and four splits are summed."""
     a = x if norm is None else x * norm
     y = sum(map(F.linear, a.float().chunk(4, 1), weight.float().chunk(4, 1)))
@@ -74,7 +78,7 @@ def multiply(x, weight, norm, bias, residual, eps, gated):
 
 
 def normalise(x, weight, eps):
-    return (x * (x.float().square().mean(1, True) + eps).rsqrt() * weight).bfloat16()
+    return (x * (x.float().square().mean(-1, True) + eps).rsqrt() * weight).bfloat16()
 
 
 def sample(logits, cutoffs, stop_ids, rows, lanes, tokens, logprobs, vocab, temperature, limit):
@@ -97,6 +101,7 @@ EMULATIONS = [
     (attend, attention_cases.case(257, 0, 14, 2, 64, warps=2)),
     (attend, attention_cases.case(129, 400, 15, 5, 64, warps=2)),
     (attend, attention_cases.case(129, 400, 4, 2, 128, warps=2)),
+    (attend, attention_cases.case(129, 400, 4, 2, 128, warps=2, normed=True)),
     (attend, attention_cases.case(3, 0, 4, 2, 64, warps=2)),
     (multiply, linear_cases.case(512, 896, 1152, 1, 1, 0, 0)),
     (multiply, linear_cases.case(512, 128, 512, 1, 0, 0, 0)),

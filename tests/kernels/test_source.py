@@ -9,7 +9,7 @@ from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampli
 
 VARIANTS = [
     attention.variants(4, 2, 64)[0],
-    linear.variant(16, 128, 128),
+    linear.variant(library.card_of("sm_90a"), 16, 128, 128),
     lookup.variant(128, 64),
     pointwise.variant("swiglu", 128),
     sampling.variant(320),

@@ -1,20 +1,26 @@
 """Only a few shapes ever run on a GPU here, so the plans for all others are checked on paper."""
 
-from hypothesis import given
+import pytest
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from drgrpo_kernels import linear
+from drgrpo_kernels.library import Card
 from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.verify.case import Draw, cases
 
 SHARED_BYTES = 227 << 10
+SM_86_SHARED_BYTES = 99 << 10
 BARRIER_BYTES = 512
+H100, A10G = Card("H100", "sm_90a"), Card("A10G", "sm_86", 80)
 KINDS = [{"normed": True}, {"normed": True, "gated": True}, {"residual": True}]
 
 
-@given(st.integers(17, 2000), st.integers(2, 80), st.integers(1, 2000), st.sampled_from(KINDS))
+@given(st.integers(1, 2000), st.integers(2, 128), st.integers(1, 4000), st.sampled_from(KINDS))
 def test_a_tiled_plan_fits_the_multiprocessor(rows, steps, eighths, kind):
-    plan = dict(linear.variant(rows, 64 * steps, 8 * eighths, **kind).parameters)
+    variant = linear.variant(H100, rows, 64 * steps, 8 * eighths, **kind)
+    assume(variant.kernel == "tiled_linear")
+    plan = dict(variant.parameters)
     groups, features, splits, stages = (plan[k] for k in ("groups", "features", "splits", "stages"))
     ring = stages * 128 * (64 * groups + (1 + plan["gated"]) * features)
 
@@ -27,19 +33,70 @@ def test_a_tiled_plan_fits_the_multiprocessor(rows, steps, eighths, kind):
     assert 64 * groups * features * (4 if splits > 1 else 2) <= ring, "the sums reuse the ring"
 
 
+@given(
+    st.sampled_from([H100, A10G, Card("4090", "sm_89", 128), Card("L4", "sm_89", 58)]),
+    st.sampled_from([16, 16, 32, 64]),
+    st.integers(2, 300),
+    st.integers(1, 300) | st.integers(1, 4000),
+    st.sampled_from(KINDS),
+)
+def test_a_streamed_plan_fits_the_multiprocessor(card, rows, steps, eighths, kind):
+    variant = linear.variant(card, rows, 64 * steps, 8 * eighths, **kind)
+    assume(variant.kernel == "streamed_linear")
+    plan = dict(variant.parameters)
+    tiles, warps, splits, halves = plan["tiles"], plan["warps"], plan["splits"], 1 + plan["gated"]
+    results = plan["row_tiles"] * tiles
+    weights = plan["staged"] * 8 * tiles * halves * (128 * steps // splits + 64)
+    shared = max(weights, 512 * results * halves * warps) + 64 * plan["row_tiles"] * warps
+
+    assert results <= warps <= 8, "a warp finishes one tile, and may have 255 registers"
+    assert tiles <= eighths, "the last block moves back to lie inside the weights"
+    assert results % splits == 0
+    assert plan["depth"] >= 1
+    if card == H100:
+        assert shared + 512 * results + BARRIER_BYTES <= SHARED_BYTES
+        assert -(-eighths // tiles) * splits <= 132, (
+            "a second wave would not overlap with the first"
+        )
+    else:
+        assert shared <= SM_86_SHARED_BYTES
+        assert (splits, plan["staged"]) == (1, False)
+
+
+@pytest.mark.parametrize("multiprocessors", [58, 80, 108, 128])
+def test_the_largest_product_is_spread_over_any_card(multiprocessors):
+    card = Card("", "sm_86", multiprocessors)
+    tiles = dict(linear.variant(card, 16, 896, 4864, **KINDS[1]).parameters)["tiles"]
+    blocks = -(-4864 // (8 * tiles))
+    assert blocks / -(-blocks // multiprocessors) > 0.85 * multiprocessors
+
+
+def test_cublas_takes_over_where_ours_would_need_more_waves():
+    def most_rows(card, *sizes, **kind):
+        return max(n for n in range(2000) if n == 0 or linear.beats_cublas(card, n, *sizes, **kind))
+
+    assert most_rows(H100, 896, 4864, **KINDS[1]) == 1024
+    assert most_rows(H100, 4864, 896, **KINDS[2]) == 512
+    assert most_rows(H100, 18944, 3584, **KINDS[2]) == 128
+    assert most_rows(A10G, 896, 4864, **KINDS[1]) == 64
+    assert most_rows(H100, 904, 4864, **KINDS[1]) == 0
+
+
 def test_qwens_products_take_one_wave_of_blocks():
     products = [(896, 1152, KINDS[0]), (896, 896, KINDS[2]), (896, 4864, KINDS[1])]
     for inputs, outputs, kind in [*products, (4864, 896, KINDS[2])]:
         for rows in linear.TUNED_ROWS[1:]:
-            plan = dict(linear.variant(rows, inputs, outputs, **kind).parameters)
+            plan = dict(linear.variant(H100, rows, inputs, outputs, **kind).parameters)
             tiles = -(-rows // (64 * plan["groups"])) * -(-outputs // plan["features"])
             assert tiles * plan["splits"] <= (112 if plan["splits"] == 4 else 132)
 
 
-def test_each_variant_is_verified_on_rows_that_select_it():
-    for rows in linear.TUNED_ROWS:
-        variant = linear.variant(rows, 2048, 64, residual=True)
-        counts = [len(case.arguments(Draw(0, "cpu"))[0]) for case in cases(variant, 132)]
+@pytest.mark.parametrize(("card", "tuned"), [(H100, linear.TUNED_ROWS), (A10G, (16, 32, 64))])
+def test_each_variant_is_verified_on_rows_that_select_it(card, tuned):
+    for rows in tuned:
+        variant = linear.variant(card, rows, 2048, 512, residual=True)
+        checked = cases(variant, card.multiprocessors)
+        counts = [len(case.arguments(Draw(0, "cpu"))[0]) for case in checked]
         assert rows in counts
         assert any(count % 16 for count in counts)
-        assert {linear.variant(count, 2048, 64, residual=True) for count in counts} == {variant}
+        assert {linear.variant(card, n, 2048, 512, residual=True) for n in counts} == {variant}

@@ -36,6 +36,7 @@ def assert_passes_compiled(case, device, backend):
 @pytest.mark.parametrize("shape", [QWEN, SMALL], ids=["qwen", "head-128"])
 def test_every_kernel_matches_fp64_eagerly_and_from_a_graph(shape):
     variants = needed_variants(shape, library.card().architecture)
+    variants += attention.variants(shape.query_heads, shape.kv_heads, shape.head_size, normed=True)
     ensure_all_built(variants, library.card().architecture)
     checks = sorted(verify(variants), key=lambda c: c.error / c.limit)
     print(*{c.kernel: c for c in checks}.values(), sep="\n")  # the closest of each kernel
@@ -66,7 +67,7 @@ def test_a_launch_left_out_of_the_graph_is_caught():
 @pytest.mark.gpu
 def test_attention_stays_in_a_compiled_cuda_graph():
     arguments = cases(ATTENTION, 4)[0].arguments(Draw(0, "cuda"))
-    for cache in arguments[-2:]:
+    for cache in arguments[5:7]:
         torch._dynamo.mark_static_address(cache)
     torch._dynamo.utils.counters.clear()
     compiled = torch.compile(
@@ -78,7 +79,11 @@ def test_attention_stays_in_a_compiled_cuda_graph():
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.parametrize("variant", needed_variants(SMALL, "sm_90a")[3:], ids=label)
+@pytest.mark.parametrize(
+    "variant",
+    [attention.variants(4, 2, 64, normed=True)[-1], *needed_variants(SMALL, "sm_90a")[3:]],
+    ids=label,
+)
 def test_each_op_is_declared_truly_and_traces_without_a_break(variant):
     case = cases(variant, 8)[0]
     torch.library.opcheck(
@@ -90,7 +95,7 @@ def test_each_op_is_declared_truly_and_traces_without_a_break(variant):
 
 
 def test_attention_cases_cover_edges_the_cap_nan_and_large_keys():
-    *_, rows, _, _, keys, _ = cases(ATTENTION, 8)[1].arguments(Draw(0, "cpu"))
+    _, _, rows, _, _, keys, *_ = cases(ATTENTION, 8)[1].arguments(Draw(0, "cpu"))
     assert {0, 1, 31, 32, 33, keys.shape[2] - 1} <= set(rows[:, attention.LAST].tolist())
     assert {0, 1, 32, 200} <= set(rows[:, attention.PROMPT_LENGTH].tolist())
     assert keys.isnan().any()

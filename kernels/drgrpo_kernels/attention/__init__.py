@@ -5,10 +5,14 @@
     rows           [N, 5] int32          prompt_start, prompt_length, slot, first, last
     prompt_keys    [Hkv, P, D]           all prompts end to end; prompt_values likewise
     keys           [slots, Hkv, C, D]    each row's own tokens; values likewise
+    query_norm     [D] or None           RMSNorm of each head before RoPE; key_norm likewise
 
 A row writes its new key and value at [slot, :, last], and attends to its prompt and to
 [slot, :, first : last + 1]. Nothing else is read, so the rest of the cache may hold anything.
+Cards before Hopper also prefetch `ahead`, a later launch's weights, into L2.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +30,7 @@ from drgrpo_kernels.library import Variant
 
 HEAD_SIZES = (64, 128)
 MAX_QUERIES_PER_KV_HEAD = 8
-# The variants' warps per row, and how many such warps a multiprocessor holds at once.
-RESIDENT_WARPS = {2: 16, 4: 16, 8: 12, 16: 12}
+WARPS = (2, 4, 8, 16)  # per row, in each variant
 
 
 def rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -45,13 +48,20 @@ def reference(
     prompt_values: Tensor,
     keys: Tensor,
     values: Tensor,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 0.0,
+    ahead: Tensor | None = None,
     longest_prompt: int | None = None,
 ) -> Tensor:
     """Given a bound on the prompts' length, it reads nothing back and so can be captured."""
     _, kv_heads, capacity, size = keys.shape
     start, length, slot, first, last = rows.long().unbind(1)
     heads = qkv.unflatten(1, (-1, size))
-    q, k = rotate(heads[:, :-kv_heads], rope).to(qkv.dtype).tensor_split([-kv_heads], 1)
+    q, k = heads[:, :-kv_heads].tensor_split([-kv_heads], 1)
+    if query_norm is not None:
+        q, k = F.rms_norm(q, (size,), query_norm, eps), F.rms_norm(k, (size,), key_norm, eps)
+    q, k = rotate(torch.cat([q, k], 1), rope).to(qkv.dtype).tensor_split([-kv_heads], 1)
     keys[slot, :, last] = k
     values[slot, :, last] = heads[:, -kv_heads:]
 
@@ -74,7 +84,9 @@ def reference(
     return F.scaled_dot_product_attention(folded, k, v, visible[:, None, None]).flatten(1)
 
 
-def variants(query_heads: int, kv_heads: int, head_size: int) -> list[Variant]:
+def variants(
+    query_heads: int, kv_heads: int, head_size: int, normed: bool = False
+) -> list[Variant]:
     """From the fewest warps for a row to the most."""
     if head_size not in HEAD_SIZES or query_heads > MAX_QUERIES_PER_KV_HEAD * kv_heads:
         raise library.KernelError(
@@ -83,12 +95,17 @@ def variants(query_heads: int, kv_heads: int, head_size: int) -> list[Variant]:
             f"heads of size {head_size}"
         )
     heads = {"query_heads": query_heads, "kv_heads": kv_heads, "head_size": head_size}
-    return [Variant.of("attention", **heads, warps=warps) for warps in RESIDENT_WARPS]
+    return [Variant.of("attention", **heads, normed=normed, warps=warps) for warps in WARPS]
 
 
-def most_rows(warps: int, kv_heads: int, multiprocessors: int) -> int:
+def resident_warps(warps: int, head_size: int) -> int:
+    """How many of a variant's warps the registers of a multiprocessor hold."""
+    return 8 if head_size == 128 else 16 if warps < 8 else 12
+
+
+def most_rows(warps: int, kv_heads: int, head_size: int, multiprocessors: int) -> int:
     """How many rows a variant serves in one wave of blocks."""
-    return multiprocessors * RESIDENT_WARPS[warps] // (warps * kv_heads)
+    return multiprocessors * resident_warps(warps, head_size) // (warps * kv_heads)
 
 
 def launch(
@@ -99,20 +116,26 @@ def launch(
     prompt_values: Tensor,
     keys: Tensor,
     values: Tensor,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 0.0,
+    ahead: Tensor | None = None,
     overlap: bool = False,
 ) -> Tensor:
     """The raw launch, which Dynamo cannot trace.
 
-    With `overlap`, the kernel reads `rows` and the cache while earlier launches still run, so
-    those launches must not write them.
+    With `overlap`, the kernel reads `rows`, the norms and the cache while earlier launches still
+    run, so those launches must not write them.
     """
     _, kv_heads, _, size = keys.shape
     query_heads = qkv.shape[1] // size - 2 * kv_heads
     multiprocessors = library.card().multiprocessors
-    fitting = sum(len(qkv) <= most_rows(w, kv_heads, multiprocessors) for w in RESIDENT_WARPS)
-    kernel = library.load(variants(query_heads, kv_heads, size)[max(fitting - 1, 0)])
+    fitting = sum(len(qkv) <= most_rows(w, kv_heads, size, multiprocessors) for w in WARPS)
+    choices = variants(query_heads, kv_heads, size, query_norm is not None)
+    kernel = library.load(choices[max(fitting - 1, 0)])
     out = qkv.new_empty(len(qkv), query_heads * size)
-    kernel(qkv, rope, rows, prompt_keys, prompt_values, keys, values, out, int(overlap))
+    tensors = qkv, rope, rows, prompt_keys, prompt_values, keys, values, query_norm, key_norm, out
+    kernel(*tensors, eps, int(overlap), *library.extent(ahead))
     return out
 
 
@@ -122,9 +145,8 @@ decode_attention = torch.library.custom_op(
 
 
 @decode_attention.register_kernel("cpu")
-def _(*arguments: Tensor) -> Tensor:
-    qkv, rope, rows, prompt_keys, prompt_values, keys, values = arguments[:7]
-    return reference(qkv, rope, rows, prompt_keys, prompt_values, keys, values)
+def _(*arguments: Any) -> Tensor:
+    return reference(*arguments[:10])
 
 
 @decode_attention.register_fake

@@ -1,4 +1,4 @@
-"""RoPE, cache write and grouped-query attention in one launch. __init__.py has the contract.
+"""Head norms, RoPE, cache write and attention in one launch. __init__.py has the contract.
 
 Work: `warps` warps share one (row, KV head). They take its keys tile by tile in turn, each with
 its own online softmax, and merge through shared memory. A KV head's queries are the rows of one
@@ -22,28 +22,31 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, RESIDENT_WARPS
+from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, resident_warps
 from drgrpo_kernels.device import inbox, ptx
 
 BLOCK_WARPS = 4
 FEW_ROWS_WARPS = 8  # from here on, launches are bound by latency instead of bandwidth
-LEAN_CARVEOUT = 25  # leaves most of L1 to the loads in flight
 NEG_INF = float("-inf")
 
 
 class Kernel:
     def __init__(
-        self, hopper: bool, query_heads: int, kv_heads: int, head_size: int, warps: int
+        self, hopper: bool, query_heads: int, kv_heads: int, head_size: int, normed: int, warps: int
     ) -> None:
-        self.hopper, self.warps = hopper, warps
+        resident = resident_warps(warps, head_size)
+        if not hopper:  # one block has all of a row's warps, and must not spill
+            warps = min(warps, resident_warps(BLOCK_WARPS, head_size))
+        self.hopper, self.normed, self.warps = hopper, normed, warps
         self.query_heads, self.kv_heads, self.size = query_heads, kv_heads, head_size
         self.queries = query_heads // kv_heads
         self.blocks = warps // BLOCK_WARPS if hopper and warps >= FEW_ROWS_WARPS else 1  # per row
         self.block_warps = max(warps // self.blocks, BLOCK_WARPS)
         self.cluster_warps = self.blocks * self.block_warps
         self.block_queries = MAX_QUERIES_PER_KV_HEAD // self.blocks  # that a block merges
-        # Caps the registers. Heads of 128 need more, so half as many blocks fit.
-        self.resident_blocks = max(1, RESIDENT_WARPS[warps] * 64 // head_size // self.block_warps)
+        self.pieces = -(-self.queries // self.blocks) * head_size // 4  # of those that exist
+        self.resident_blocks = max(1, resident // self.block_warps)  # caps the registers
+        self.prefetches = not hopper
         self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
 
     def arguments(self) -> tuple[Any, ...]:
@@ -55,7 +58,11 @@ class Kernel:
             ptx.argument(Float32, count, self.size),
             ptx.argument(Int32, count, 5, align=4),
             *(ptx.argument(BFloat16, *shape) for shape in (prompts, prompts, cache, cache)),
+            *(ptx.argument(BFloat16, self.size) if self.normed else None for _ in range(2)),
             ptx.argument(BFloat16, count, self.query_heads * self.size),
+            Float32(0),
+            Int32(0),
+            Int64(0),
             Int32(0),
         )
 
@@ -69,18 +76,24 @@ class Kernel:
         gPromptV: cute.Tensor,
         gK: cute.Tensor,
         gV: cute.Tensor,
+        gQueryNorm: Any,
+        gKeyNorm: Any,
         gOut: cute.Tensor,
+        eps: Float32,
         overlap: Int32,
+        ahead: Int64,
+        ahead_bytes: Int32,
         stream: Any,
     ) -> None:
         clusters = cute.ceil_div(gQkv.shape[0], self.cluster_warps // self.warps)
-        self.decode_attention(gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gOut).launch(
+        tensors = gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gQueryNorm, gKeyNorm, gOut
+        self.decode_attention(*tensors, eps, ahead, ahead_bytes).launch(
             grid=[clusters * self.blocks, self.kv_heads, 1],
             cluster=[self.blocks, 1, 1] if self.blocks > 1 else None,
             block=[32 * self.block_warps, 1, 1],
             min_blocks_per_mp=self.resident_blocks,
-            use_pdl=overlap * self.hopper,
-            preferred_smem_carveout=ptx.CARVEOUT if self.blocks > 1 else LEAN_CARVEOUT,
+            use_pdl=overlap if cutlass.const_expr(self.hopper) else False,
+            preferred_smem_carveout=ptx.CARVEOUT if self.blocks > 1 else ptx.LEAN_CARVEOUT,
             stream=stream,
         )
 
@@ -94,7 +107,12 @@ class Kernel:
         gPromptV: cute.Tensor,
         gK: cute.Tensor,
         gV: cute.Tensor,
+        gQueryNorm: Any,
+        gKeyNorm: Any,
         gOut: cute.Tensor,
+        eps: Float32,
+        ahead: Int64,
+        ahead_bytes: Int32,
     ) -> None:
         ptx.release_next_launch(self.hopper)
         thread, (block, head, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
@@ -122,9 +140,15 @@ class Kernel:
         smem = SmemAllocator()
         sO = smem.allocate_tensor(Float32, cute.make_ordered_layout(shape, (2, 1, 0)), 16)
         partials_in = self.open_inbox(smem, thread)
+        norms = self.load_norms(gQueryNorm, gKeyNorm, t)
 
         ptx.await_previous_launch(self.hopper)
-        q, k, v = self.load_new_token(gQkv, gRope, row, head, g, t)
+        q, k, v, rope = self.load_new_token(gQkv, gRope, row, head, g, t)
+        if cutlass.const_expr(self.prefetches):
+            ptx.prefetch(ahead, ahead_bytes)
+        if cutlass.const_expr(self.normed):
+            q, k = _normalise(q, norms[0], eps), _normalise(k, norms[1], eps)
+        q, k = _rotate(q, rope), _rotate(k, rope)
         self.write_cache(gK, gV, (slot, head, last), k, v, real & (turn == 0), g, t)
         self.start_from_new_token(q, k, v, turn == 0, rO, rSoftmax, t)
         for tile in cutlass.range(turn, tiles, self.warps, unroll=1):
@@ -134,7 +158,8 @@ class Kernel:
 
         self.share_partial(sO, partials_in, warp, rO, rSoftmax, g, t)
         out = ptx.address(gOut, row, head * self.queries * self.size)
-        self.merge_partials(sO, warp - turn, rank, thread, out, real)
+        if thread % (32 * self.warps // self.blocks) // 32 * 32 < self.pieces:
+            self.merge_partials(sO, warp - turn, rank, thread, out, real)
 
     def open_inbox(self, smem: SmemAllocator, thread: Int32) -> Int32 | None:
         if self.blocks == 1:
@@ -174,10 +199,14 @@ class Kernel:
         """Dimensions 8t to 8t + 7 of every 32, so RoPE's partners meet in one lane."""
         return [w for i in range(self.size // 32) for w in ptx.load(source + 64 * i, when=when)]
 
+    def load_norms(self, gQueryNorm: Any, gKeyNorm: Any, t: Int32) -> list[Any]:
+        norms = (gQueryNorm, gKeyNorm) if self.normed else ()
+        return [self.load_head(ptx.address(gNorm, 8 * t)) for gNorm in norms]
+
     def load_new_token(
         self, gQkv: cute.Tensor, gRope: cute.Tensor, row: Int32, head: Int32, g: Int32, t: Int32
-    ) -> tuple[list[Uint32], ...]:
-        """Query g and the key, both rotated, and the value."""
+    ) -> tuple[list[Any], ...]:
+        """Query g, the key, the value, and the cosines and sines that turn them."""
 
         def at(which: Int32) -> Int64:
             return ptx.address(gQkv, row, which * self.size + 8 * t)
@@ -187,7 +216,7 @@ class Kernel:
         v = self.load_head(at(self.query_heads + self.kv_heads + head))
         columns = [i // 2 * 32 + 8 * t + i % 2 * 4 for i in range(self.size // 16)]
         rope = [x for c in columns for x in ptx.load(ptx.address(gRope, row, c), kind=Float32)]
-        return _rotate(q, rope), _rotate(k, rope), v
+        return q, k, v, rope
 
     def write_cache(
         self, gK: Any, gV: Any, place: Any, k: Any, v: Any, writer: Any, g: Int32, t: Int32
@@ -268,7 +297,7 @@ class Kernel:
         self, sO: cute.Tensor, first: Int32, rank: Int32, thread: Int32, out: Int64, real: Any
     ) -> None:
         """A thread merges the even or the odd ones of eight outputs at a time."""
-        threads, pieces = 32 * self.warps // self.blocks, self.block_queries * self.size // 4
+        threads, pieces = 32 * self.warps // self.blocks, self.pieces
         for begin in range(0, pieces, threads):
             piece = begin + thread % threads
             local, column = 4 * piece // self.size % self.block_queries, 4 * piece % self.size
@@ -291,6 +320,14 @@ class Kernel:
                 _interleave(ptx.pack([value * scale for value in values]), thread % 2 == 1),
                 real & (piece < pieces) & (query < self.queries),
             )
+
+
+def _normalise(words: ptx.Words, weights: ptx.Words, eps: Float32) -> list[Uint32]:
+    """RMSNorm of the head that four lanes hold, rounded before RoPE as it is in training."""
+    x = ptx.unpack(words)
+    squares = ptx.across_lanes(add, reduce(add, map(mul, x, x)), 4)
+    scale = cute.math.rsqrt(squares * (0.25 / len(x)) + eps, fastmath=True)
+    return ptx.pack([a * scale * b for a, b in zip(x, ptx.unpack(weights), strict=True)])
 
 
 def _rotate(words: ptx.Words, rope: list[Float32]) -> list[Uint32]:

@@ -13,13 +13,20 @@ TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     parameters = dict(variant.parameters)
-    most = attention.most_rows(parameters["warps"], parameters["kv_heads"], multiprocessors)
+    sizes = (parameters[name] for name in ("warps", "kv_heads", "head_size"))
+    most = attention.most_rows(*sizes, multiprocessors)
     # Few enough rows to select this variant, and an odd count, which leaves a block part empty.
     return [case(max(most - 1, 0) | 1, key_offset, **parameters) for key_offset in (0, 400)]
 
 
 def case(
-    count: int, key_offset: int, query_heads: int, kv_heads: int, head_size: int, warps: int
+    count: int,
+    key_offset: int,
+    query_heads: int,
+    kv_heads: int,
+    head_size: int,
+    warps: int,
+    normed: int = False,
 ) -> Case:
     capacity = 40 * warps + 70  # gives each warp more than one tile
 
@@ -46,7 +53,10 @@ def case(
         for keys in (pool[0], cache[0], qkv[:, query_heads : query_heads + kv_heads]):
             keys[..., -1] += key_offset
         rope = torch.cat([angles.cos(), angles.sin()], 1)
-        return qkv.flatten(1), rope, rows, *(x.clone() for x in (*pool, *cache))
+        norms = [draw.normal(head_size) if normed else None for _ in range(2)]
+        stored = (x.clone() for x in (*pool, *cache))
+        eps, ahead = 0.5, draw.normal(5000)  # an epsilon large enough to be missed
+        return qkv.flatten(1), rope, rows, *stored, *norms, eps, ahead
 
     name = f"{count} rows, keys near {key_offset}"
     return Case(name, attention.decode_attention, attention.reference, arguments)

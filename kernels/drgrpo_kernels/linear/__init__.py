@@ -1,10 +1,10 @@
-"""Matrix products on Hopper, fused with what comes before and after them.
+"""Matrix products, fused with what comes before and after them.
 
     x [N, K] → RMSNorm, given `norm` → · weight[M, K]ᵀ → + bias → SiLU(gate) · up, if `gated`
              → + residual
 
-With `overlap`, the weights are fetched while earlier launches still run, so those launches must
-not write them.
+With `overlap`, Hopper fetches the weights while earlier launches still run, so those launches must
+not write them. Older cards cannot, and instead prefetch `ahead`, a later launch's weights, into L2.
 """
 
 from functools import cache
@@ -14,14 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo_kernels import library
-from drgrpo_kernels.library import Variant
+from drgrpo_kernels.library import Card, Variant
 from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.pointwise import rms_norm_reference, swiglu_reference
 
-ARCHITECTURE = "sm_90a"
 # A variant is tuned for one of these row counts, and serves those down to the one before.
-# The last also serves more rows, but no faster than cuBLAS.
-TUNED_ROWS = (tiling.STREAMED_ROWS, 64, 128, 256, 512)
+# The last also serves more rows.
+TUNED_ROWS = (16, 32, 64, 128, 256, 512)
 
 
 def reference(
@@ -33,6 +32,7 @@ def reference(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     y = F.linear(x if norm is None else rms_norm_reference(x, norm, eps), weight, bias)
     y = swiglu_reference(y) if gated else y
@@ -41,6 +41,7 @@ def reference(
 
 @cache
 def variant(
+    card: Card,
     rows: int,
     inputs: int,
     outputs: int,
@@ -49,15 +50,32 @@ def variant(
     gated: bool = False,
     residual: bool = False,
 ) -> Variant:
-    if not tiling.serves(inputs, outputs, gated) or (biased and gated):
+    if not tiling.serves(inputs, outputs) or (biased and gated):
         raise library.KernelError(f"The linear kernels cannot serve {inputs} × {outputs} weights")
-    product = {"inputs": inputs, "outputs": outputs, "normed": normed, "gated": gated}
     tuned = min((count for count in TUNED_ROWS if count >= rows), default=TUNED_ROWS[-1])
-    if tuned == tiling.STREAMED_ROWS:
-        kernel, work = "streamed_linear", tiling.streamed(inputs, outputs, normed, gated)
+    sizes = (tuned, inputs, outputs, normed, gated)
+    if card.architecture != library.HOPPER:
+        kernel, work = "streamed_linear", tiling.unstaged(card.multiprocessors, *sizes)
+    elif staged := tiling.staged(*sizes):
+        kernel, work = "streamed_linear", staged
     else:
-        kernel, work = "tiled_linear", tiling.tiled(tuned, inputs, outputs, normed, gated)
+        kernel, work = "tiled_linear", tiling.tiled(*sizes)
+    product = {"inputs": inputs, "outputs": outputs, "normed": normed, "gated": gated}
     return Variant.of(kernel, **product, biased=biased, residual=residual, **work)
+
+
+@cache
+def beats_cublas(card: Card, rows: int, inputs: int, outputs: int, **fused: bool) -> bool:
+    """Takes the arguments of `variant`. It holds for fewer rows of the same variant too."""
+    if not tiling.serves(inputs, outputs):
+        return False
+    chosen = variant(card, rows, inputs, outputs, **fused)
+    if chosen.kernel == "streamed_linear":
+        return rows <= tiling.MOST_STREAMED_ROWS
+    # cuBLAS overlaps its waves of blocks. A fused norm offsets that for one more.
+    plan = dict(chosen.parameters)
+    waves = tiling.waves(rows, outputs, plan["groups"], plan["features"], plan["splits"])
+    return waves <= 1 + plan["normed"]
 
 
 @torch.library.custom_op("drgrpo::fused_linear", mutates_args=(), device_types="cuda")
@@ -70,11 +88,13 @@ def fused_linear(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     out = _output(x, weight, gated=gated)
     normed, biased, added = (tensor is not None for tensor in (norm, bias, residual))
-    kernel = library.load(variant(len(x), x.shape[1], out.shape[1], normed, biased, gated, added))
-    kernel(x, weight, norm, bias, residual, out, eps, int(overlap))
+    chosen = variant(library.card(), *x.shape, out.shape[1], normed, biased, gated, added)
+    kernel = library.load(chosen)
+    kernel(x, weight, norm, bias, residual, out, eps, int(overlap), *library.extent(ahead))
     return out
 
 
@@ -88,6 +108,7 @@ def _output(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] // (1 + gated))
 

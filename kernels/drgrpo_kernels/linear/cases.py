@@ -3,7 +3,8 @@
 from typing import Any
 
 from drgrpo_kernels import linear
-from drgrpo_kernels.library import Variant
+from drgrpo_kernels.library import ARCHITECTURES, HOPPER, Card, Variant
+from drgrpo_kernels.linear.tiling import MOST_STREAMED_ROWS
 from drgrpo_kernels.verify.case import Case, Draw
 
 PRODUCT = ("inputs", "outputs", "normed", "biased", "gated", "residual")
@@ -11,10 +12,18 @@ PRODUCT = ("inputs", "outputs", "normed", "biased", "gated", "residual")
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     product = [dict(variant.parameters)[name] for name in PRODUCT]
+    cards = [Card("", architecture, multiprocessors) for architecture in ARCHITECTURES]
     # The most and the fewest rows that select this variant, and more than any was tuned for.
     edges = [rows + past for rows in linear.TUNED_ROWS for past in (0, 1)]
-    counts = [n for n in (*edges, 9, 1, 1000) if linear.variant(n, *product) == variant]
-    return [case(count, *product) for count in counts]
+    return [
+        case(count, *product)
+        for count in (*edges, 9, 1, 1000)
+        if any(
+            linear.variant(card, count, *product) == variant
+            and (count <= MOST_STREAMED_ROWS or card.architecture == HOPPER)
+            for card in cards
+        )
+    ]
 
 
 def case(
@@ -29,6 +38,8 @@ def case(
             draw.normal(count, outputs) if residual else None,
             0.5,  # an epsilon large enough to be missed
             gated,
+            False,
+            draw.normal(5000),  # to prefetch
         )
 
     name = f"{inputs} to {outputs}, {count} rows"

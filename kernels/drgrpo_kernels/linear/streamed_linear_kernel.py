@@ -1,41 +1,61 @@
-"""A weight-streaming product for at most 16 rows, on Hopper. __init__.py has the contract.
+"""A weight-streaming product for few rows, on any card. __init__.py has the contract.
 
-Work: a block owns `tiles` runs of 8 output features, and its warps split the input width. For long
-inputs, a cluster of `splits` blocks shares its tiles and splits the width further. A block first
-asks for all its weights, and only then waits for the launch that makes x, so the weights arrive
-while earlier kernels compute.
+Work: a block owns `row_tiles` runs of 16 rows by `tiles` runs of 8 output features, and its warps
+split the input width into chunks. A warp keeps the loads of `depth` chunks in flight, straight into
+the registers of the product.
 
-Bytes: each weight once from DRAM, and x once per cluster from L2.
+Hopper adds two things. If `staged`, a block first has all its weights copied to shared memory, and
+only then waits for the launch that makes x, so they arrive while earlier kernels compute. For long
+inputs, a cluster of `splits` blocks shares its tiles and splits the width further.
+
+Bytes: each weight once from DRAM, and its rows of x once per cluster from L2.
 
 RMSNorm's per-row scale commutes with the product, so it is applied to the result.
 Below, g = lane / 4 and t = lane % 4.
 """
 
-from functools import reduce
+from collections.abc import Callable
+from functools import cache, reduce
 from operator import add
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from drgrpo_kernels.device import inbox, ptx
 from drgrpo_kernels.linear.base import LinearKernel
-from drgrpo_kernels.linear.tiling import CHUNK, STREAMED_ROWS, TILE_FEATURES
+from drgrpo_kernels.linear.tiling import CHUNK, TILE_FEATURES, TILE_ROWS
 
-CHUNKS_IN_FLIGHT = 8
-TILE_SUMS_BYTES = 4 * STREAMED_ROWS * TILE_FEATURES
+TILE_SUMS_BYTES = 4 * TILE_ROWS * TILE_FEATURES
+WEIGHT_HINTS = ".L1::no_allocate.L2::128B"  # read once, and the next chunk has the line's rest
 
 
 class Kernel(LinearKernel):
-    def __init__(self, hopper: bool, tiles: int, warps: int, splits: int, **product: int) -> None:
+    def __init__(
+        self,
+        hopper: bool,
+        row_tiles: int,
+        tiles: int,
+        warps: int,
+        splits: int,
+        staged: int,
+        depth: int,
+        **product: int,
+    ) -> None:
         super().__init__(**product)
-        self.hopper, self.tiles, self.warps, self.splits = hopper, tiles, warps, splits
-        self.weight_tiles = tiles * self.halves
+        self.hopper, self.row_tiles, self.tiles, self.warps = hopper, row_tiles, tiles, warps
+        self.splits, self.staged, self.depth = splits, staged, depth
+        self.rows, self.features = row_tiles * TILE_ROWS, tiles * TILE_FEATURES
+        self.weight_tiles, self.results = tiles * self.halves, row_tiles * tiles
         self.span = self.inputs // splits  # the columns of one block
         self.chunks = -(-self.span // CHUNK // warps)  # per warp
         self.pitch = 2 * self.span | 64  # bytes; an odd multiple of 64 keeps the banks apart
+        self.staged_bytes = staged * self.weight_tiles * TILE_FEATURES * self.pitch
+        self.prefetches = not hopper
+        self.resident_blocks = 1 + staged  # leaves registers for the launches that overlap
+        self.carveout = ptx.CARVEOUT if hopper else ptx.LEAN_CARVEOUT
 
     @cute.jit
     def __call__(
@@ -48,15 +68,18 @@ class Kernel(LinearKernel):
         gOut: cute.Tensor,
         eps: Float32,
         overlap: Int32,
+        ahead: Int64,
+        ahead_bytes: Int32,
         stream: Any,
     ) -> None:
-        self.streamed_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps).launch(
-            grid=[self.splits, -(-self.outputs // TILE_FEATURES // self.tiles), 1],
+        blocks = cute.ceil_div(gX.shape[0], self.rows), -(-self.outputs // self.features)
+        self.streamed_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps, ahead, ahead_bytes).launch(
+            grid=[self.splits, *blocks],
             block=[32 * self.warps, 1, 1],
             cluster=[self.splits, 1, 1] if self.splits > 1 else None,
-            min_blocks_per_mp=2,  # leaves registers for the launches that overlap with this one
-            use_pdl=overlap,
-            preferred_smem_carveout=ptx.CARVEOUT,
+            min_blocks_per_mp=self.resident_blocks,
+            use_pdl=overlap if cutlass.const_expr(self.hopper) else False,
+            preferred_smem_carveout=self.carveout,
             stream=stream,
         )
 
@@ -70,79 +93,128 @@ class Kernel(LinearKernel):
         gResidual: Any,
         gOut: cute.Tensor,
         eps: Float32,
+        ahead: Int64,
+        ahead_bytes: Int32,
     ) -> None:
         ptx.release_next_launch(self.hopper)
-        thread, (rank, block, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+        thread, (rank, row_block, block) = cute.arch.thread_idx()[0], cute.arch.block_idx()
         warp, g, t = thread // 32, thread % 32 // 4, thread % 4
-        weight_rows = self.weight_tiles * TILE_FEATURES
+        # The last block may repeat some of its neighbour's features, with the same results.
+        first_feature = cutlass.min(block * self.features, self.outputs - self.features)
+        first_row, offset = row_block * self.rows + g, rank * self.span
         smem = SmemAllocator()
-        sW = Int32(smem.allocate(weight_rows * self.pitch, 128).toint())
-        sSums, sSquares = self.allocate_sums(smem)
-        weights_in, sums_in = inbox.create(smem, thread), inbox.create(smem, thread)
-        self.synchronise()
-        inbox.expect(weights_in, weight_rows * 2 * self.span, thread)
-        inbox.expect(sums_in, TILE_SUMS_BYTES * self.splits, thread)
-
-        first_feature = block * self.tiles * TILE_FEATURES
-        for row in cutlass.range(cute.arch.make_warp_uniform(warp), weight_rows, self.warps):
-            source = ptx.address(gW, self.weight_row(first_feature, row), rank * self.span)
-            with cute.arch.elect_one():
-                inbox.fetch(weights_in, sW + row * self.pitch, source, 2 * self.span)
+        sW, sSums, sSquares = self.allocate(smem)
+        weights_in, sums_in = self.open_inboxes(smem, thread)
+        if cutlass.const_expr(self.staged):
+            self.stage_weights(gW, first_feature, offset, sW, weights_in, warp)
 
         # Warp i finishes tile i: features `feature` and the next, of rows g and g + 8.
-        feature = first_feature + warp * TILE_FEATURES + 2 * t
-        finishes = (warp < self.tiles) & (warp % self.splits == rank) & (feature < self.outputs)
-        rows = [(g + 8 * i, finishes & (g + 8 * i < gX.shape[0])) for i in range(2)]
+        feature = first_feature + warp % self.tiles * TILE_FEATURES + 2 * t
+        finishes = (warp < self.results) & (warp % self.splits == rank)
+        above = warp // self.tiles % self.row_tiles * TILE_ROWS
+        rows = [first_row + above + 8 * i for i in range(2)]
+        rows = [(row, finishes & (row < gX.shape[0])) for row in rows]
         columns = self.columns(warp, t)
-        norm, bias = self.load_vectors(gNorm, gBias, columns, feature, finishes)
+        load_weights = self.weight_loader(gW, gNorm, first_feature + g, offset, columns)
+        bias = self.load_bias(gBias, feature, finishes)
 
         ptx.await_previous_launch(self.hopper)
         addends = self.load_addends(gResidual, bias, rows, feature)
-        totals, squares = self.multiply(gX, rank * self.span, norm, sW, weights_in, columns, g)
+        load_x = self.x_loader(gX, first_row, offset, columns)
+        totals, squares = self.multiply(
+            load_weights, load_x, sW + g * self.pitch, weights_in, columns, (ahead, ahead_bytes)
+        )
         self.share_partials(sW, sSquares, totals, squares, thread)
         rSums = cute.make_rmem_tensor(4 * self.halves, Float32)
-        if warp < self.tiles:
+        if warp < self.results:
             self.sum_over_warps(sW, thread, rSums)
         if cutlass.const_expr(self.splits > 1):
-            self.sum_over_cluster(sSums, sums_in, rank, thread, rSums)
+            self.sum_over_cluster(sSums, sums_in, rank, thread, finishes, rSums)
         if finishes:
-            self.finish(rSums, sSquares, rows, addends, eps, gOut, feature)
+            self.finish(rSums, self.scales(sSquares, above + g, eps), rows, addends, gOut, feature)
 
-    def allocate_sums(self, smem: SmemAllocator) -> tuple[Any, Any]:
+    def allocate(self, smem: SmemAllocator) -> tuple[Int32, Any, Any]:
         """Only what is used: Qwen's gate_up and down just fit one multiprocessor together."""
+        partials = TILE_SUMS_BYTES * self.results * self.halves * self.warps
+        sW = Int32(smem.allocate(max(self.staged_bytes, partials), 128).toint())
         sSums = sSquares = None
         if self.splits > 1:
-            sSums = Int32(smem.allocate(TILE_SUMS_BYTES * self.splits, 16).toint())
+            sSums = Int32(smem.allocate(TILE_SUMS_BYTES * self.results, 16).toint())
         if self.normed:
-            sSquares = smem.allocate_tensor(Float32, cute.make_layout((STREAMED_ROWS, self.warps)))
-        return sSums, sSquares
+            sSquares = smem.allocate_tensor(Float32, cute.make_layout((self.rows, self.warps)))
+        return sW, sSums, sSquares
 
-    def synchronise(self) -> None:
+    def open_inboxes(self, smem: SmemAllocator, thread: Int32) -> tuple[Any, Any]:
+        if not (self.staged or self.splits > 1):
+            return None, None
+        weights_in, sums_in = inbox.create(smem, thread), inbox.create(smem, thread)
         cute.arch.sync_threads()
         if self.splits > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
+        inbox.expect(weights_in, self.weight_tiles * TILE_FEATURES * 2 * self.span, thread)
+        inbox.expect(sums_in, TILE_SUMS_BYTES * self.results, thread)
+        return weights_in, sums_in
 
-    def weight_row(self, first_feature: Int32, row: Int32) -> Int32:
-        """Which row of the weights a row of shared memory holds."""
-        tile = row // TILE_FEATURES
-        feature = first_feature + tile // self.halves * TILE_FEATURES + row % TILE_FEATURES
-        return cutlass.min(feature, self.outputs - 1) + tile % self.halves * self.outputs
+    def weight_row(self, feature: Int32, tile: Any) -> Int32:
+        """A tile's counterpart of a feature of the first. Gates' and ups' tiles alternate."""
+        return feature + (tile // self.halves * TILE_FEATURES + tile % self.halves * self.outputs)
+
+    @cute.jit
+    def stage_weights(
+        self, gW: Any, first_feature: Int32, offset: Int32, sW: Int32, weights_in: Any, warp: Int32
+    ) -> None:
+        count = self.weight_tiles * TILE_FEATURES
+        for row in cutlass.range(cute.arch.make_warp_uniform(warp), count, self.warps):
+            feature = self.weight_row(first_feature + row % TILE_FEATURES, row // TILE_FEATURES)
+            source = ptx.address(gW, feature, offset)
+            with cute.arch.elect_one():
+                inbox.fetch(weights_in, sW + row * self.pitch, source, 2 * self.span)
 
     def columns(self, warp: Int32, t: Int32) -> list[tuple[Int32, Any]]:
         """Where in the span each of this lane's pieces starts, and whether it counts."""
         starts = [(warp * self.chunks + i) * CHUNK + 8 * t for i in range(self.chunks)]
-        if self.warps * self.chunks * CHUNK == self.span:
-            return [(start, True) for start in starts]
-        return [(cutlass.min(start, self.span - 8), start < self.span) for start in starts]
+        last_warps = self.span // CHUNK - (self.warps - 1) * self.chunks
+        return [
+            (start, True)
+            if i < last_warps
+            else (cutlass.min(start, self.span - 8), start < self.span)
+            for i, start in enumerate(starts)
+        ]
 
-    def load_vectors(self, gNorm: Any, gBias: Any, columns: Any, feature: Int32, when: Any) -> Any:
-        norm, bias = [], [Float32(0)] * 2
-        if self.normed:
-            norm = [ptx.load(ptx.address(gNorm, column)) for column, _ in columns]
-        if self.biased:
-            bias = ptx.unpack(ptx.load(ptx.address(gBias, feature), 1, when))
-        return norm, bias
+    def weight_loader(
+        self, gW: Any, gNorm: Any, feature: Int32, offset: Int32, columns: Any
+    ) -> Callable[[int], Any]:
+        """Of a chunk, the norm's weights and any that are not staged. Hopper starts at once."""
+
+        @cache
+        def load(chunk: int) -> tuple[Any, list[Any]]:
+            column = offset + columns[chunk][0]
+            tiles = () if self.staged else range(self.weight_tiles)
+            sources = [ptx.address(gW, self.weight_row(feature, tile), column) for tile in tiles]
+            weights = [ptx.load(source, hints=WEIGHT_HINTS) for source in sources]
+            return ptx.load(ptx.address(gNorm, column)) if self.normed else None, weights
+
+        for chunk in range(min(self.depth, self.chunks) if self.hopper else 0):
+            load(chunk)
+        return load
+
+    def x_loader(
+        self, gX: Any, first_row: Int32, offset: Int32, columns: Any
+    ) -> Callable[[int], Any]:
+        """Of a chunk, every eighth row. Past the last one, that is read again."""
+        rows = [cutlass.min(first_row + i, gX.shape[0] - 1) for i in range(0, self.rows, 8)]
+
+        def load(chunk: int) -> list[Any]:
+            column, counts = columns[chunk]
+            return [ptx.load(ptx.address(gX, row, offset + column), when=counts) for row in rows]
+
+        return load
+
+    def load_bias(self, gBias: Any, feature: Int32, when: Any) -> list[Float32]:
+        if not self.biased:
+            return [Float32(0)] * 2
+        return ptx.unpack(ptx.load(ptx.address(gBias, feature), 1, when))
 
     def load_addends(self, gResidual: Any, bias: Any, rows: Any, feature: Int32) -> list[Float32]:
         if not self.residual:
@@ -151,33 +223,36 @@ class Kernel(LinearKernel):
         return list(map(add, ptx.unpack(words), bias * 2))
 
     def multiply(
-        self, gX: Any, offset: Int32, norm: Any, sW: Int32, weights_in: Any, columns: Any, g: Int32
+        self, load_weights: Any, load_x: Any, sW: Int32, weights_in: Any, columns: Any, ahead: Any
     ) -> tuple[list[Any], list[Float32]]:
-        """This warp's part of each tile, and this lane's of the squares of rows g and g + 8."""
+        """This warp's part of each tile, and this lane's of the squares of every eighth row."""
 
-        def load_x(column: Int32, counts: Any) -> list[Any]:
-            return [
-                ptx.load(ptx.address(gX, row, offset + column), when=(row < gX.shape[0]) & counts)
-                for row in (g, g + 8)
-            ]
+        def load(chunk: int) -> tuple[Any, ...]:
+            loaded = *load_weights(chunk), load_x(chunk)
+            if self.prefetches and chunk == self.chunks - 1:
+                ptx.prefetch(*ahead)  # behind all of our own loads
+            return loaded
 
-        waiting = [load_x(*column) for column in columns[:CHUNKS_IN_FLIGHT]]
-        inbox.wait(weights_in)
-        totals = [[Float32(0)] * 4] * self.weight_tiles
-        squares = [Float32(0)] * 2
+        waiting = [load(chunk) for chunk in range(min(self.depth, self.chunks))]
+        if self.staged:
+            inbox.wait(weights_in)
+        totals = [[[Float32(0)] * 4] * self.weight_tiles for _ in range(self.row_tiles)]
+        squares = [Float32(0)] * 2 * self.row_tiles
         for chunk, (column, _) in enumerate(columns):
-            x = waiting.pop(0)
-            if self.normed:
-                for i in range(2):
-                    squares[i] += reduce(add, [value * value for value in ptx.unpack(x[i])])
-                    x[i] = list(map(ptx.multiply_pairs, x[i], norm[chunk]))
+            norm, weights, x = waiting.pop(0)
+            for i in range(len(x) if self.normed else 0):
+                squares[i] += reduce(add, [value * value for value in ptx.unpack(x[i])])
+                x[i] = list(map(ptx.multiply_pairs, x[i], norm))
             for tile in range(self.weight_tiles):
-                w = ptx.load_shared(sW + (tile * TILE_FEATURES + g) * self.pitch + 2 * column)
-                for i in (0, 2):
-                    a = [x[0][i], x[1][i], x[0][i + 1], x[1][i + 1]]
-                    totals[tile] = ptx.mma(a, w[i : i + 2], totals[tile])
-            waiting += [load_x(*later) for later in columns[chunk + CHUNKS_IN_FLIGHT :][:1]]
-        return totals, squares
+                place = sW + tile * TILE_FEATURES * self.pitch + 2 * column
+                w = ptx.load_shared(place) if self.staged else weights[tile]
+                for sums, upper, lower in zip(totals, x[::2], x[1::2], strict=True):
+                    for i in (0, 2):
+                        a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
+                        sums[tile] = ptx.mma(a, w[i : i + 2], sums[tile])
+            if chunk + self.depth < self.chunks:
+                waiting.append(load(chunk + self.depth))
+        return [tile for sums in totals for tile in sums], squares
 
     def partial(self, sW: Int32, tile: Any, thread: Int32) -> Int32:
         return sW + 16 * (tile * 32 * self.warps + thread)
@@ -186,14 +261,15 @@ class Kernel(LinearKernel):
     def share_partials(
         self, sW: Int32, sSquares: Any, totals: Any, squares: Any, thread: Int32
     ) -> None:
-        """They take the place of the weights, once every warp is done with those."""
+        """They take the place of staged weights, once every warp is done with those."""
         if cutlass.const_expr(self.normed):
-            for i in cutlass.range_constexpr(2):
+            for i in cutlass.range_constexpr(len(squares)):
                 total = ptx.across_lanes(add, squares[i], 4)
                 if thread % 4 == 0:
                     sSquares[thread % 32 // 4 + 8 * i, thread // 32] = total
-        cute.arch.sync_threads()
-        for tile in cutlass.range_constexpr(self.weight_tiles):
+        if cutlass.const_expr(self.staged):
+            cute.arch.sync_threads()
+        for tile in cutlass.range_constexpr(len(totals)):
             ptx.store_shared(self.partial(sW, tile, thread), totals[tile])
         cute.arch.sync_threads()
 
@@ -205,23 +281,28 @@ class Kernel(LinearKernel):
 
     @cute.jit
     def sum_over_cluster(
-        self, sSums: Int32, sums_in: Int32, rank: Int32, thread: Int32, rSums: cute.Tensor
+        self, sSums: Int32, sums_in: Int32, rank: Int32, thread: Int32, finishes: Any, rSums: Any
     ) -> None:
-        """There are as many tiles as blocks, and block i gets the sums of tile i."""
-        warp, own = thread // 32, sSums + 16 * (thread % 32)
-        if warp < self.tiles:
-            inbox.send(sums_in, warp, own + TILE_SUMS_BYTES * rank, [rSums[i] for i in range(4)])
-        if warp == rank:
+        """The tiles are a multiple of the blocks, which get their sums in turn."""
+        warp = thread // 32
+        own = sSums + TILE_SUMS_BYTES * (warp - warp % self.splits) + 16 * (thread % 32)
+        if warp < self.results:
+            values = [rSums[i] for i in range(4)]
+            inbox.send(sums_in, warp % self.splits, own + TILE_SUMS_BYTES * rank, values)
+        if finishes:
             inbox.wait(sums_in)
             _sum_into(rSums, 0, [own + TILE_SUMS_BYTES * i for i in range(self.splits)])
 
+    def scales(self, sSquares: Any, row: Int32, eps: Float32) -> list[Float32]:
+        """RMSNorm's, for a row of the block and the eighth below it."""
+        if not self.normed:
+            return [Float32(1)] * 2
+        sums = [reduce(add, [sSquares[row + i, w] for w in range(self.warps)]) for i in (0, 8)]
+        return [cute.math.rsqrt(x * (1 / self.inputs) + eps, fastmath=True) for x in sums]
+
     def finish(
-        self, rSums: Any, sSquares: Any, rows: Any, addends: Any, eps: Any, gOut: Any, feature: Any
+        self, rSums: Any, scales: Any, rows: Any, addends: Any, gOut: Any, feature: Int32
     ) -> None:
-        scales = [Float32(1)] * 2
-        if self.normed:
-            sums = [reduce(add, [sSquares[row, i] for i in range(self.warps)]) for row, _ in rows]
-            scales = [cute.math.rsqrt(x * (1 / self.inputs) + eps, fastmath=True) for x in sums]
         halves = [[rSums[4 * h + i] * scales[i // 2] for i in range(4)] for h in range(self.halves)]
         values = map(ptx.swiglu, *halves) if self.gated else halves[0]
         words = ptx.pack(list(map(add, values, addends)))

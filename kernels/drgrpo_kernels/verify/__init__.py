@@ -64,7 +64,8 @@ def stamp(variant: Variant) -> Path:
     """A file that exists once this very library has passed these checks on this kind of card."""
     card = library.card()
     built = library.ensure_built(variant, card.architecture)["sha256"]
-    key = hashlib.sha256((built + card.name + _checks_hash(variant.op)).encode()).hexdigest()
+    passed = built + card.name + card.architecture + _checks_hash(variant.op)
+    key = hashlib.sha256(passed.encode()).hexdigest()
     return library.cache_folder() / f"{key}.verified"
 
 

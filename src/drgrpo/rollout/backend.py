@@ -10,7 +10,6 @@ from drgrpo.model.shape import Shape
 from drgrpo_kernels import attention, library, linear, lookup, pointwise, sampling
 from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
-from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.verify import stamp, verify
 
 TORCH_KERNELS = "kernels=torch asks for the PyTorch references"
@@ -30,28 +29,28 @@ def compute_dtype(device: torch.device, on_a_cpu: torch.dtype = torch.float32) -
     return torch.bfloat16 if native else torch.float32
 
 
-def fuses_products(shape: Shape, architecture: str | None = None) -> bool:
-    """Whether layers use our own products. They pay only where launches can overlap."""
-    sizes = (shape.width, shape.mlp_width, shape.attention_width)
-    served = all(tiling.serves(size, size, gated=size == shape.width) for size in sizes)
-    return served and (architecture or library.card().architecture) == linear.ARCHITECTURE
-
-
 def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
+    head_norms = getattr(shape, "head_norms", False)
     variants = [
-        *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size),
+        *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size, head_norms),
         sampling.variant(shape.vocab_rows),
         lookup.variant(shape.width, shape.head_size),
         pointwise.variant("rms_norm", shape.width),
         pointwise.variant("swiglu", shape.mlp_width),
     ]
-    for rows in linear.TUNED_ROWS if fuses_products(shape, architecture) else ():
-        variants += [
-            linear.variant(rows, shape.width, shape.qkv_width, normed=True, biased=shape.qkv_bias),
-            linear.variant(rows, shape.attention_width, shape.width, residual=True),
-            linear.variant(rows, shape.width, shape.mlp_width, normed=True, gated=True),
-            linear.variant(rows, shape.mlp_width, shape.width, residual=True),
-        ]
+    products = [
+        (shape.width, shape.qkv_width, {"normed": True, "biased": shape.qkv_bias}),
+        (shape.attention_width, shape.width, {"residual": True}),
+        (shape.width, shape.mlp_width, {"normed": True, "gated": True}),
+        (shape.mlp_width, shape.width, {"residual": True}),
+    ]
+    card = library.card_of(architecture)
+    variants += [
+        linear.variant(card, fewer + 1, inputs, outputs, **fused)
+        for fewer in (0, *linear.TUNED_ROWS)
+        for inputs, outputs, fused in products
+        if linear.beats_cublas(card, fewer + 1, inputs, outputs, **fused)
+    ]
     return list(dict.fromkeys(variants))
 
 

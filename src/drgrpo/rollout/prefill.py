@@ -44,7 +44,8 @@ class Prefill:
         x, rope = decoder.embedding[packed.tokens], decoder.rope(packed.positions)
         caches = zip(cache.prompt_keys, cache.prompt_values, strict=True)
         for layer, (keys, values) in zip(decoder.layers, caches, strict=True):
-            heads = self._products.before_attention(x, layer).unflatten(1, (-1, shape.head_size))
+            qkv = layer.normalise_heads(self._products.before_attention(x, layer))
+            heads = qkv.unflatten(1, (-1, shape.head_size))
             turning, v = heads.tensor_split([-shape.kv_heads], 1)
             q, k = rotate(turning, rope).to(x.dtype).tensor_split([shape.query_heads], 1)
             keys.index_copy_(1, places, k.transpose(0, 1))

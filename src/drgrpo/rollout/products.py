@@ -1,53 +1,73 @@
 """The two halves of a layer around its attention, for a decode step and for prefill."""
 
-from functools import partial
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo.model.decoder import Layer
 from drgrpo.model.shape import Shape
-from drgrpo.rollout.backend import fuses_products
-from drgrpo_kernels import linear, pointwise
+from drgrpo_kernels import library, linear, pointwise
 
-# With more rows cuBLAS is faster, as it overlaps its waves of blocks. A fused norm offsets that.
-MOST_RESIDUAL_ROWS = linear.TUNED_ROWS[-1]
-MOST_NORMED_ROWS = 2 * MOST_RESIDUAL_ROWS
+L2_PARTS = 12  # a launch prefetches at most one
 
 
 class Products:
-    """Fused, a layer is five launches, each fetching its weights while those before it compute.
+    """Fused, a layer is five launches, and weights are fetched while those before them compute.
 
     That is safe after any plain launch, which waits for whatever wrote the weights.
     """
 
     def __init__(self, shape: Shape, cute: bool) -> None:
         self._eps = shape.norm_eps
-        self._fuses = cute and fuses_products(shape)
-        self._fused = partial(linear.fused_linear, eps=self._eps, overlap=True)
+        self._card = library.card() if cute else None
         self._norm = pointwise.rms_norm if cute else pointwise.rms_norm_reference
         self._swiglu = pointwise.swiglu if cute else pointwise.swiglu_reference
 
     def before_attention(self, x: Tensor, layer: Layer) -> Tensor:
-        if self._fuses and len(x) <= MOST_NORMED_ROWS:
-            qkv = self._fused(x, layer.qkv, norm=layer.attention_norm, bias=layer.qkv_bias)
-        else:
-            qkv = F.linear(self.norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias)
-        return layer.normalise_heads(qkv)
+        """The heads are not yet normalised or rotated."""
+        ahead = self.ahead(layer.out)
+        return self._normed_product(x, layer.attention_norm, layer.qkv, layer.qkv_bias, ahead)
 
-    def after_attention(self, x: Tensor, attended: Tensor, layer: Layer) -> Tensor:
+    def after_attention(
+        self, x: Tensor, attended: Tensor, layer: Layer, next_weight: Tensor | None = None
+    ) -> Tensor:
         """May overwrite x."""
-        x = self._add_product(x, attended, layer.out)
-        if self._fuses and len(x) <= MOST_NORMED_ROWS:
-            hidden = self._fused(x, layer.gate_up, norm=layer.mlp_norm, gated=True)
-        else:
-            hidden = self._swiglu(F.linear(self.norm(x, layer.mlp_norm), layer.gate_up))
-        return self._add_product(x, hidden, layer.down)
+        x = self._add_product(x, attended, layer.out, self.ahead(layer.gate_up, part=1))
+        ahead = self.ahead(layer.down)
+        hidden = self._normed_product(x, layer.mlp_norm, layer.gate_up, None, ahead, gated=True)
+        return self._add_product(x, hidden, layer.down, self.ahead(next_weight))
+
+    def ahead(self, weight: Tensor | None, part: int = 0) -> Tensor | None:
+        """What an earlier launch prefetches of it. Attention takes the first part of gate_up."""
+        if self._card is None or weight is None:
+            return None
+        rows = self._card.l2_bytes // L2_PARTS // weight[0].nbytes
+        return weight[part * rows :][:rows]
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._norm(x, weight, self._eps)
 
-    def _add_product(self, x: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-        if self._fuses and len(x) <= MOST_RESIDUAL_ROWS:
-            return self._fused(inputs, weight, residual=x)
+    def _normed_product(
+        self,
+        x: Tensor,
+        norm: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ahead: Tensor | None,
+        gated: bool = False,
+    ) -> Tensor:
+        outputs = len(weight) // (1 + gated)
+        if self._fuses(x, outputs, normed=True, biased=bias is not None, gated=gated):
+            return linear.fused_linear(x, weight, norm, bias, None, self._eps, gated, True, ahead)
+        y = F.linear(self.norm(x, norm), weight, bias)
+        return self._swiglu(y) if gated else y
+
+    def _add_product(
+        self, x: Tensor, inputs: Tensor, weight: Tensor, ahead: Tensor | None
+    ) -> Tensor:
+        if self._fuses(inputs, len(weight), residual=True):
+            return linear.fused_linear(inputs, weight, residual=x, overlap=True, ahead=ahead)
         return x.addmm_(inputs, weight.T)
+
+    def _fuses(self, x: Tensor, outputs: int, **fused: bool) -> bool:
+        card = self._card
+        return card is not None and linear.beats_cublas(card, *x.shape, outputs, **fused)
