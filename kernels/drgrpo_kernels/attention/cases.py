@@ -13,8 +13,8 @@ TILE_EDGES = (0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65)
 
 def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     parameters = dict(variant.parameters)
-    sizes = (parameters[name] for name in ("warps", "kv_heads", "head_size"))
-    most = attention.most_rows(*sizes, multiprocessors)
+    warps, kv_heads, size = (parameters[name] for name in ("warps", "kv_heads", "head_size"))
+    most = attention.most_rows(warps, kv_heads, size, multiprocessors)
     # Few enough rows to select this variant, and an odd count, which leaves a block part empty.
     return [case(max(most - 1, 0) | 1, key_offset, **parameters) for key_offset in (0, 400)]
 
