@@ -76,7 +76,7 @@ class _ExpectedTensor:
         self.truth = truth
         size, self.pytorch = self._norms(truth), self._norms(usual - truth)
         # By luck PyTorch is nearly exact in some blocks, so its median error is the least counted.
-        typical = (self.pytorch / size).nanmedian()
+        typical = (self.pytorch / size)[size > 0].median()
         self.scale = size.clamp(min=1)
         self.limit = TIMES_PYTORCH_ERROR * self.pytorch.maximum(typical * size)
         self.limit += FP32_SLACK * self.scale

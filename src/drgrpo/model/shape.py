@@ -37,6 +37,7 @@ class Shape:
     vocab_rows: int
     norm_eps: float
     qkv_bias: bool
+    head_norms: bool = False
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -62,6 +63,7 @@ class Shape:
             vocab_rows=config.vocab_size,
             norm_eps=config.rms_norm_eps,
             qkv_bias=config.model_type == "qwen2",
+            head_norms=config.model_type == "qwen3",
         )
 
     @property

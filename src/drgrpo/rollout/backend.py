@@ -30,9 +30,8 @@ def compute_dtype(device: torch.device, on_a_cpu: torch.dtype = torch.float32) -
 
 
 def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
-    head_norms = getattr(shape, "head_norms", False)
     variants = [
-        *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size, head_norms),
+        *attention.variants(shape.query_heads, shape.kv_heads, shape.head_size, shape.head_norms),
         sampling.variant(shape.vocab_rows),
         lookup.variant(shape.width, shape.head_size),
         pointwise.variant("rms_norm", shape.width),
