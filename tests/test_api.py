@@ -19,6 +19,17 @@ def test_the_example_trains(tiny_model_folder, monkeypatch):
     assert (trained.model / "config.json").exists()
 
 
+def test_the_task_written_for_trl_trains_on_its_own_functions_alone(tiny_model_folder, monkeypatch):
+    example = Path(__file__).parents[1] / "examples" / "from_trl.py"
+    settings = [f"model={tiny_model_folder}", "steps=1", "rollout.prompts=2"]
+    monkeypatch.setattr(sys, "argv", [example, *settings])
+    task = runpy.run_path(str(example))
+    (row,) = task["trained"].metrics
+    parts = [row[f"reward/{function.__name__}"] for function in task["reward_funcs"]]
+    assert row["reward"] == pytest.approx(sum(parts))
+    assert row["gradient_norm"] > 0
+
+
 def test_rewards_see_the_questions_as_written_with_their_columns(tiny_model_folder):
     seen = set()
 
