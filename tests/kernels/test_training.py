@@ -42,6 +42,9 @@ def test_each_kernel_compiles_within_its_cards_shared_memory(monkeypatch, capabi
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr("drgrpo_kernels.training.launch._compiled", {})
+    monkeypatch.setattr(
+        "drgrpo_kernels.training.gated_triton._card", lambda: (capability == 90, 80)
+    )
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(kernel, *arguments, **options):
@@ -69,7 +72,7 @@ def keeps_unused_rows(logits, targets, vocab, *rest):
         ("softmax, backward", {"score_backward_": keeps_unused_rows}),
         (
             "RoPE",
-            {"rotate_": lambda qkv, rope, heads, _: reference.rotate_(qkv, rope, heads, False)},
+            {"rotate_": lambda qkv, rope, heads: reference.rotate_(qkv, rope, heads - 1)},
         ),
     ],
 )

@@ -3,7 +3,8 @@
 Work: a block has one KV head of one segment. The head's G queries of each token are folded into
 rows, so row r is query r % G of token r / G, and short segments still fill the tensor cores. Going
 back, one launch owns rows and makes the queries' gradient; a second owns keys, and leaves each
-segment's part of theirs in fp32; a third adds a prompt's parts in a fixed order.
+segment's part of theirs in fp32; a third adds a prompt's parts in a fixed order. The first
+and the third also undo RoPE.
 
 Bytes: a prompt's keys and values are read where they lie, never copied for its completions.
 Scores are in units of log2.
@@ -18,9 +19,9 @@ from drgrpo_kernels.training.launch import launch
 from drgrpo_kernels.training.reference import Segments
 
 # By head size. All fit the 99 KB of shared memory that the smallest cards give a block.
-FORWARD = {64: (128, 64, 4, 3), 128: (128, 32, 8, 3)}  # rows, keys, warps, stages
-QUERIES_BACK = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3)}
-KEYS_BACK = {64: (64, 64, 4, 3), 128: (32, 64, 4, 3)}
+FORWARD = {64: (64, 64, 4, 3), 128: (128, 32, 8, 3)}  # rows, keys, warps, stages
+QUERIES_BACK = {64: (64, 64, 4, 3), 128: (64, 32, 4, 3)}
+KEYS_BACK = {64: (128, 64, 4, 2), 128: (32, 64, 4, 3)}
 GATHERED_TOKENS = 16
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -47,6 +48,7 @@ def attend_backward(
     qkv: Tensor,
     out: Tensor,
     kept: Tensor,
+    rope: Tensor,
     segments: Segments,
     kv_heads: int,
     size: int,
@@ -59,7 +61,7 @@ def attend_backward(
     launch(
         _queries_back,
         (-(-segments.most_queries * group // rows), count, kv_heads),
-        (qkv, out, d_qkv, *shared),
+        (qkv, out, rope, d_qkv, *shared),
         (kv_heads, group, size, rows, keys),
         num_warps=warps,
         num_stages=stages,
@@ -76,7 +78,7 @@ def attend_backward(
     launch(
         _gather,
         (-(-segments.most_queries // GATHERED_TOKENS), count, 2 * kv_heads),
-        (parts, d_qkv, *segments[:4]),
+        (parts, rope, d_qkv, *segments[:4]),
         (kv_heads, group, size, GATHERED_TOKENS),
     )
     return d_qkv
@@ -125,6 +127,18 @@ def _load_keys(
     return tl.load(at), tl.load(at + KV * SIZE)
 
 
+@triton.jit
+def _turned_back(heads: tl.tensor, gRope: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """RoPE's gradient, for heads[rows, D] and each row's token."""
+    ROWS: tl.constexpr = heads.shape[0]
+    HALF: tl.constexpr = heads.shape[1] // 2
+    angles = gRope + token[:, None] * (2 * HALF) + tl.arange(0, HALF)[None, :]
+    cos, sin = tl.load(angles), tl.load(angles + HALF)
+    low, high = heads.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+    turned = tl.join(low * cos + high * sin, high * cos - low * sin)
+    return turned.permute(0, 2, 1).reshape(ROWS, 2 * HALF)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _forward(
     gQkv: tl.tensor,
@@ -169,6 +183,7 @@ def _forward(
 def _queries_back(
     gQkv: tl.tensor,
     gOut: tl.tensor,
+    gRope: tl.tensor,
     gDQkv: tl.tensor,
     gDOut: tl.tensor,
     gLogTotals: tl.tensor,
@@ -203,7 +218,8 @@ def _queries_back(
         weights = tl.exp2(tl.dot(q, k.T) * SCALE - log_total[:, None])
         weights = tl.where(key[None, :] <= last_key[:, None], weights, 0)
         dq = tl.dot((weights * (tl.dot(d_out, v.T) - delta[:, None])).to(k.dtype), k, dq)
-    tl.store(gDQkv + in_qkv, dq * SIZE**-0.5, inside[:, None])
+    dq = _turned_back(dq * SIZE**-0.5, gRope, start + tl.minimum(row // GROUP, length - 1))
+    tl.store(gDQkv + in_qkv, dq, inside[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -251,6 +267,7 @@ def _keys_back(
 @triton.jit
 def _gather(
     gParts: tl.tensor,
+    gRope: tl.tensor,
     gDQkv: tl.tensor,
     gQueryBounds: tl.tensor,
     gKeyBounds: tl.tensor,
@@ -270,5 +287,7 @@ def _gather(
     for reader in range(segment, segment + tl.load(gFollowers + segment) + 1):
         key = (tl.load(gKeyBounds + reader) + prompt + token).to(tl.int64)
         total += tl.load(gParts + (key * (2 * KV) + head) * SIZE + column, token < length, 0)
+    if head < KV:
+        total = _turned_back(total, gRope, start + tl.minimum(token.reshape(TOKENS), length - 1))
     at = ((start + token) * (KV * (GROUP + 2)) + KV * GROUP + head) * SIZE + column
     tl.store(gDQkv + at, total, token < length)

@@ -34,11 +34,14 @@ def cases(
             segments(draw.device),
         )
         out = reference.attend(qkv, layout, kv_heads, size)[0]
-        return qkv, draw.normal(*out.shape), out, (layout, kv_heads, size)
+        return qkv, draw.normal(*out.shape), out, rope(draw), (layout, kv_heads, size)
+
+    def rope(draw: Draw) -> Tensor:
+        turns = draw.normal(TOKENS, heads[2] // 2, scale=3).float()
+        return torch.cat([turns.cos(), turns.sin()], 1)
 
     def angles(draw: Draw) -> tuple[Any, ...]:
-        turns = draw.normal(TOKENS, heads[2] // 2, scale=3).float()
-        return attention(draw)[0], torch.cat([turns.cos(), turns.sin()], 1), heads[0] + heads[1]
+        return attention(draw)[0], rope(draw), heads[0] + heads[1]
 
     def mlp(draw: Draw) -> tuple[Any, ...]:
         weight = draw.normal(2 * mlp_width, width, scale=width**-0.5)
@@ -95,18 +98,21 @@ def _norm_weight(ops: Any, x: Tensor, d_normed: Tensor, d_total: Tensor, weight:
 
 
 def _rotated(ops: Any, qkv: Tensor, rope: Tensor, heads: int) -> Tensor:
-    both = qkv.clone(), qkv.clone()
-    for each, backward in zip(both, (False, True), strict=True):
-        ops.rotate_(each, rope, heads, backward)
-    return torch.cat(both)
+    turned = qkv.clone()
+    ops.rotate_(turned, rope, heads)
+    return turned
 
 
-def _attended(ops: Any, qkv: Tensor, d_out: Tensor, out: Tensor, layout: Any) -> Tensor:
+def _attended(
+    ops: Any, qkv: Tensor, d_out: Tensor, out: Tensor, rope: Tensor, layout: Any
+) -> Tensor:
     return ops.attend(qkv, *layout)[0]
 
 
-def _attended_backward(ops: Any, qkv: Tensor, d_out: Tensor, out: Tensor, layout: Any) -> Tensor:
-    return ops.attend_backward(d_out, qkv, out, ops.attend(qkv, *layout)[1], *layout)
+def _attended_backward(
+    ops: Any, qkv: Tensor, d_out: Tensor, out: Tensor, rope: Tensor, layout: Any
+) -> Tensor:
+    return ops.attend_backward(d_out, qkv, out, ops.attend(qkv, *layout)[1], rope, *layout)
 
 
 def _gated(ops: Any, x: Tensor, weight: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
@@ -115,7 +121,8 @@ def _gated(ops: Any, x: Tensor, weight: Tensor, down: Tensor, gate_up: Tensor) -
 
 def _gated_backward(ops: Any, x: Tensor, weight: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
     gradient = gate_up.clone()
-    return torch.cat([ops.gated_backward_(x, down, gradient), gradient], 1)
+    ops.gated_backward_(x, down, gradient)
+    return gradient
 
 
 def _scored(

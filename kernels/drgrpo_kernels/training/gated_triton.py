@@ -1,12 +1,15 @@
 """SwiGLU in the epilogue of the product before it, and its gradient in that of the product after.
 
-Work: a block makes one tile of tokens and features, for the gate and the up alike. Tiles are small
-enough for two blocks to share a multiprocessor, so one multiplies while the other stores.
+Work: blocks stay on their multiprocessors and take tiles of tokens and features in turn, fetching
+the next while they finish the last. Going forward, a tile's gate and up are one wide product.
 
 Bytes: going forward the gate and the up are written once and not read. Going back they are read
 once, and the SwiGLU's own gradient never exists in memory.
 """
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,49 +17,39 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from drgrpo_kernels.training.launch import launch
 
-FORWARD = (128, 64, 64, 4, 3)  # tokens, features, depth, warps, stages
-BACKWARD = (128, 128, 64, 8, 3)
+# Tokens, features, depth, warps and stages: for Hopper, and for 99 KB of shared memory.
+FORWARD = {True: (128, 128, 64, 8, 3), False: (128, 64, 32, 8, 4)}
+BACKWARD = {True: (128, 128, 64, 8, 4), False: (128, 128, 32, 8, 4)}
 BAND = tl.constexpr(8)  # tiles of tokens that walk the features together, and so share L2
 
 
 def gated(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     (count, width), features = x.shape, len(weight) // 2
     gate_up, hidden = x.new_empty(count, 2 * features), x.new_empty(count, features)
-    rows, columns, depth, warps, stages = FORWARD
+    hopper, blocks = _card()
+    rows, columns, depth, warps, stages = FORWARD[hopper]
+    inputs = _tiles(x, rows, depth), _tiles(weight.view(2, features, width), 2, columns, depth)
+    outputs = (_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden))
+    sizes = width, features, rows, columns, depth, blocks
     launch(
-        _forward,
-        (-(-count // rows) * -(-features // columns),),
-        (
-            _tiles(x, rows, depth),
-            _tiles(weight, columns, depth),
-            *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
-            count,
-        ),
-        (width, features, rows, columns, depth),
-        num_warps=warps,
-        num_stages=stages,
+        _forward, (blocks,), (*inputs, *outputs, count), sizes, num_warps=warps, num_stages=stages
     )
     return gate_up, hidden
 
 
-def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
-    (count, width), features = d_out.shape, down.shape[1]
-    hidden = d_out.new_empty(count, features)
-    rows, columns, depth, warps, stages = BACKWARD
-    launch(
-        _backward,
-        (-(-count // rows) * -(-features // columns),),
-        (
-            _tiles(d_out, rows, depth),
-            _tiles(down, depth, columns),
-            *(_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden)),
-            count,
-        ),
-        (width, features, rows, columns, depth),
-        num_warps=warps,
-        num_stages=stages,
-    )
-    return hidden
+def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> None:
+    hopper, blocks = _card()
+    rows, columns, depth, warps, stages = BACKWARD[hopper]
+    values = _tiles(d_out, rows, depth), _tiles(down, depth, columns), gate_up, len(d_out)
+    sizes = *down.shape, rows, columns, depth, blocks
+    launch(_backward, (blocks,), values, sizes, num_warps=warps, num_stages=stages)
+
+
+@cache
+def _card() -> tuple[bool, int]:
+    """Whether it is a Hopper, and its multiprocessors."""
+    found = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return found.major == 9, found.multi_processor_count
 
 
 def _tiles(tensor: Tensor, *tile: int) -> TensorDescriptor:
@@ -66,17 +59,25 @@ def _tiles(tensor: Tensor, *tile: int) -> TensorDescriptor:
 
 @triton.jit
 def _corner(
-    count: tl.tensor, FEATURES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    tile: tl.tensor,
+    count: tl.tensor,
+    FEATURES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple:
     in_band = BAND * tl.cdiv(FEATURES, COLUMNS)
-    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    band, place = tile // in_band, tile % in_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band * BAND, BAND)
     return (band * BAND + place % height) * ROWS, place // height * COLUMNS
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp(-x))
+    """(1 + tanh(x / 2)) / 2, which takes one special function instead of two."""
+    tanh = tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32, True, 1
+    )
+    return 0.5 + 0.5 * tanh
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -92,39 +93,48 @@ def _forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    row, column = _corner(count, FEATURES, ROWS, COLUMNS)
-    gate, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, WIDTH, DEPTH):
-        x = gX.load([row, k])
-        gate = tl.dot(x, gWeight.load([column, k]).T, gate)
-        up = tl.dot(x, gWeight.load([FEATURES + column, k]).T, up)
-    gGate.store([row, column], gate.to(gGate.dtype))
-    gUp.store([row, column], up.to(gUp.dtype))
-    gHidden.store([row, column], (gate * _sigmoid(gate) * up).to(gHidden.dtype))
+    tiles = tl.cdiv(count, ROWS) * tl.cdiv(FEATURES, COLUMNS)
+    for tile in tl.range(tl.program_id(0), tiles, BLOCKS, flatten=True):
+        row, column = _corner(tile, count, FEATURES, ROWS, COLUMNS)
+        both = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+        for k in range(0, WIDTH, DEPTH):
+            weight = gWeight.load([0, column, k]).reshape(2 * COLUMNS, DEPTH)
+            both = tl.dot(gX.load([row, k]), weight.T, both)
+        gate, up = both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        gGate.store([row, column], gate.to(tl.bfloat16))
+        gUp.store([row, column], up.to(tl.bfloat16))
+        gHidden.store([row, column], (gate * _sigmoid(gate) * up).to(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
     gDOut: tl.tensor,
     gDown: tl.tensor,
-    gGate: tl.tensor,
-    gUp: tl.tensor,
-    gHidden: tl.tensor,
+    gGateUp: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    row, column = _corner(count, FEATURES, ROWS, COLUMNS)
-    d_hidden = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, WIDTH, DEPTH):
-        d_hidden = tl.dot(gDOut.load([row, k]), gDown.load([k, column]), d_hidden)
-    gate, up = gGate.load([row, column]).to(tl.float32), gUp.load([row, column]).to(tl.float32)
-    sigmoid = _sigmoid(gate)
-    silu = gate * sigmoid
-    gHidden.store([row, column], (silu * up).to(gHidden.dtype))
-    gUp.store([row, column], (d_hidden * silu).to(gUp.dtype))
-    gGate.store([row, column], (d_hidden * up * (sigmoid + silu * (1 - sigmoid))).to(gGate.dtype))
+    tiles = tl.cdiv(count, ROWS) * tl.cdiv(FEATURES, COLUMNS)
+    for tile in tl.range(tl.program_id(0), tiles, BLOCKS, flatten=True):
+        row, column = _corner(tile, count, FEATURES, ROWS, COLUMNS)
+        d_hidden = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for k in range(0, WIDTH, DEPTH):
+            d_hidden = tl.dot(gDOut.load([row, k]), gDown.load([k, column]), d_hidden)
+        token, feature = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+        at = gGateUp + row.to(tl.int64) * (2 * FEATURES) + (token * (2 * FEATURES) + feature)
+        inside = row + token < count
+        if FEATURES % COLUMNS:
+            inside &= feature < FEATURES
+        gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + FEATURES, inside).to(tl.float32)
+        d_hidden = d_hidden.to(tl.bfloat16).to(tl.float32)  # half the bytes to change layout
+        sigmoid = _sigmoid(gate)
+        silu = gate * sigmoid
+        tl.store(at + FEATURES, d_hidden * silu, inside)
+        tl.store(at, d_hidden * up * (sigmoid + silu * (1 - sigmoid)), inside)

@@ -14,7 +14,7 @@ from torch import Tensor
 from drgrpo_kernels.training.launch import launch
 
 TILE_VALUES = 4096
-TILES_BACK = 8
+TILES_BACK, WARPS_BACK, STAGES_BACK = 8, 8, 3
 
 
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -40,8 +40,8 @@ def add_norm_backward(
         _backward,
         (blocks,),
         (d_normed, d_total, total, weight, dx, sums, count, eps),
-        (width, rows, columns, TILES_BACK),
-        num_warps=8,
+        (width, rows, columns, TILES_BACK, STAGES_BACK),
+        num_warps=WARPS_BACK,
     )
     return dx, sums
 
@@ -102,11 +102,12 @@ def _backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     block, column = tl.program_id(0), tl.arange(0, COLUMNS)
     weight = tl.load(gWeight + column, column < WIDTH, 0).to(tl.float32)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=STAGES):
         at, inside = _places(block * TILES + tile, count, WIDTH, ROWS, COLUMNS)
         x = tl.load(gTotal + at, inside, 0).to(tl.float32)
         d = tl.load(gDNormed + at, inside, 0).to(tl.float32)

@@ -40,11 +40,10 @@ def add_norm_backward(
     return dx if d_total is None else dx + d_total, _wide(d_weight)[None]
 
 
-def rotate_(qkv: Tensor, rope: Tensor, heads: int, backward: bool) -> None:
-    """RoPE on the first `heads` heads of qkv[T, (Hq + 2 Hkv) D]. Its gradient turns them back."""
-    cos, sin = rope.chunk(2, 1)
+def rotate_(qkv: Tensor, rope: Tensor, heads: int) -> None:
+    """RoPE on the first `heads` heads of qkv[T, (Hq + 2 Hkv) D]."""
     turning = qkv.unflatten(1, (-1, rope.shape[1]))[:, :heads]
-    turning.copy_(rotate(turning, torch.cat([cos, -sin if backward else sin], 1)))
+    turning.copy_(rotate(turning, rope))
 
 
 def attend(
@@ -61,11 +60,12 @@ def attend_backward(
     qkv: Tensor,
     out: Tensor,
     kept: Tensor | None,
+    rope: Tensor,
     segments: Segments,
     kv_heads: int,
     size: int,
 ) -> Tensor:
-    """The gradient of qkv. As in FlashAttention, the softmax's part rests on the rounded `out`."""
+    """The gradient of qkv before RoPE. As in FlashAttention, it rests on the rounded `out`."""
     d_qkv = torch.zeros_like(_wide(qkv))
     (q, k, v), (dq, dk, dv) = (_heads(each, kv_heads, size) for each in (qkv, d_qkv))
     d_out, out = (each.unflatten(1, (kv_heads, -1, size)) for each in (d_out, out))
@@ -78,6 +78,8 @@ def attend_backward(
         dq[own] += torch.einsum("hgts,shd->thgd", d_scores, k[at])
         dk[at] += torch.einsum("hgts,thgd->shd", d_scores, q[own])
         dv[at] += torch.einsum("hgts,thgd->shd", weights, d_out[own])
+    cos, sin = rope.chunk(2, 1)
+    rotate_(d_qkv, torch.cat([cos, -sin], 1), qkv.shape[1] // size - kv_heads)
     return d_qkv.to(qkv.dtype)
 
 
@@ -94,11 +96,9 @@ def gated(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return gate_up, swiglu_reference(gate_up)
 
 
-def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
-    """Overwrites gate_up with its gradient through `down`. Returns the SwiGLU again."""
-    hidden = swiglu_reference(gate_up)
+def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> None:
+    """Overwrites gate_up with its gradient, given that of the SwiGLU's product with `down`."""
     gate_up.copy_(_gradients(swiglu_reference, d_out @ down, gate_up)[0])
-    return hidden
 
 
 def score(logits: Tensor, targets: Tensor, vocab: int, scale: float) -> tuple[Tensor, Tensor]:

@@ -9,11 +9,11 @@ from drgrpo_kernels.training.launch import launch
 TOKENS = 32
 
 
-def rotate_(qkv: Tensor, rope: Tensor, heads: int, backward: bool) -> None:
+def rotate_(qkv: Tensor, rope: Tensor, heads: int) -> None:
     launch(
         _rotate,
         (-(-len(qkv) // TOKENS) * heads,),
-        (qkv, rope, len(qkv), -1.0 if backward else 1.0),
+        (qkv, rope, len(qkv)),
         (qkv.shape[1], heads, rope.shape[1], TOKENS),
     )
 
@@ -23,7 +23,6 @@ def _rotate(
     gQkv: tl.tensor,
     gRope: tl.tensor,
     count: tl.tensor,
-    way: tl.tensor,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -33,7 +32,7 @@ def _rotate(
     token = (block // HEADS * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     column, inside = tl.arange(0, SIZE // 2)[None, :], token < count
     angles, at = gRope + token * SIZE + column, gQkv + token * WIDTH + block % HEADS * SIZE + column
-    cos, sin = tl.load(angles, inside), way * tl.load(angles + SIZE // 2, inside)
+    cos, sin = tl.load(angles, inside), tl.load(angles + SIZE // 2, inside)
     low, high = tl.load(at, inside).to(tl.float32), tl.load(at + SIZE // 2, inside).to(tl.float32)
     tl.store(at, low * cos - high * sin, inside)
     tl.store(at + SIZE // 2, high * cos + low * sin, inside)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drgrpo_kernels.training.launch import launch
 
-RUNS, WARPS = 2048, 32  # a run is eight neighbours, which one thread loads
+RUNS, WARPS = 1024, 16  # a run is eight neighbours, which one thread loads
 IMPOSSIBLE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -65,7 +65,10 @@ def fill_evenly(
         return list(fill(rows, lengths, prompt_lengths, tokens))
 
     fewest = len(filled(budget))
-    return filled(bisect_left(range(budget), True, key=lambda n: len(filled(n)) <= fewest))
+    least = sum(lengths[row] for row in rows) // max(fewest, 1)  # which shortens the search
+    return filled(
+        bisect_left(range(budget), True, min(least, budget), key=lambda n: len(filled(n)) <= fewest)
+    )
 
 
 def micro_batches(

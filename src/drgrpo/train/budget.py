@@ -11,7 +11,7 @@ from drgrpo.rollout.backend import compute_dtype
 from drgrpo.rollout.cache import DEFAULT_MEMORY_SHARE, memory_bytes
 
 FEWEST_TOKENS = 1024  # enough to keep a CPU busy
-RECOMPUTE_UNDER_TOKENS = 4096  # shorter passes leave the products too narrow for the GPU
+RECOMPUTE_UNDER_TOKENS = 3072  # shorter passes leave the products too narrow for the GPU
 MOST_TOKENS = 24576  # longer passes are no faster
 CHUNK_TOKENS = (2048, 8192)  # the head's on a GPU, from a small card to a large one
 PLAIN_CHUNK_TOKENS = 256  # without our kernel, logits have several fp32 copies
@@ -97,9 +97,9 @@ def _linear_rows(shape: Shape) -> int:
 
 def bytes_per_token(shape: Shape, value_bytes: int, recompute: bool) -> int:
     """What the layers keep for the backward pass, and one layer's working space."""
-    layer = 4 * shape.width + shape.qkv_width + shape.attention_width + 2 * shape.mlp_width
+    layer = 4 * shape.width + shape.qkv_width + shape.attention_width + 3 * shape.mlp_width
     kept = shape.layers * shape.width + layer if recompute else shape.layers * layer
-    return value_bytes * (kept + 3 * shape.mlp_width)
+    return value_bytes * (kept + 2 * shape.mlp_width)
 
 
 def gpu_bytes(device: torch.device) -> int | None:

@@ -49,6 +49,7 @@ class Kept(NamedTuple):
     middle: Tensor
     middle_normed: Tensor
     gate_up: Tensor
+    hidden: Tensor
 
 
 class FusedPass:
@@ -63,12 +64,13 @@ class FusedPass:
         self._kept: list[Kept | Tensor] = []
         self._norm_parts: dict[torch.Size, dict[Tensor, Tensor]] = {}  # summed in one launch
         x, change = F.embedding(packed.tokens, decoder.embedding), None
+        self._ones = x.new_ones(len(x), 1)
         for layer in decoder.layers:
-            kept, hidden = self._layer(layer, x, change)
-            x, change = kept.middle, F.linear(hidden, layer.down)
+            kept = self._layer(layer, x, change)
+            x, change = kept.middle, F.linear(kept.hidden, layer.down)
             if weights is not None:
                 self._kept.append(kept.x if decoder.recompute else kept)
-            del kept, hidden
+            del kept
         self._last, normed = ops.add_norm(x, change, decoder.final_norm, self._shape.norm_eps)
         self.hidden = normed.index_select(0, packed.predictors)
 
@@ -88,7 +90,7 @@ class FusedPass:
         for layer in reversed(decoder.layers):
             kept = self._kept.pop()
             if isinstance(kept, Tensor):
-                kept = self._layer(layer, kept, None)[0]
+                kept = self._layer(layer, kept, None)
             dx = self._layer_back(layer, kept, dx)
         assert self._weights is not None
         for parts in self._norm_parts.values():
@@ -97,8 +99,8 @@ class FusedPass:
         if decoder.embedding.requires_grad:
             self._weights.add_rows(decoder.embedding, packed.tokens, dx)
 
-    def _layer(self, layer: Layer, x: Tensor, change: Tensor | None) -> tuple[Kept, Tensor]:
-        """All but the last product, whose input is the second result."""
+    def _layer(self, layer: Layer, x: Tensor, change: Tensor | None) -> Kept:
+        """All but the last product."""
         ops, shape = self._ops, self._shape
         x, normed = ops.add_norm(x, change, layer.attention_norm, shape.norm_eps)
         qkv, unnormed = F.linear(normed, layer.qkv, layer.qkv_bias), None
@@ -107,31 +109,31 @@ class FusedPass:
             for heads, weight in self._normed_heads(layer, qkv):
                 rows = heads.reshape(-1, shape.head_size)
                 heads.copy_(ops.add_norm(rows, None, weight, shape.norm_eps)[1].view(heads.shape))
-        ops.rotate_(qkv, self._rope, shape.query_heads + shape.kv_heads, False)
+        ops.rotate_(qkv, self._rope, shape.query_heads + shape.kv_heads)
         attended, log_totals = ops.attend(qkv, *self._layout)
         change = F.linear(attended, layer.out)
         middle, again = ops.add_norm(x, change, layer.mlp_norm, shape.norm_eps)
         gate_up, hidden = ops.gated(again, layer.gate_up)
-        return Kept(x, normed, unnormed, qkv, attended, log_totals, middle, again, gate_up), hidden
+        return Kept(x, normed, unnormed, qkv, attended, log_totals, middle, again, gate_up, hidden)
 
     def _layer_back(self, layer: Layer, kept: Kept, dx: Tensor) -> Tensor:
         ops, shape = self._ops, self._shape
-        self.add_product(layer.down, dx, ops.gated_backward_(dx, layer.down, kept.gate_up))
+        self.add_product(layer.down, dx, kept.hidden)
+        ops.gated_backward_(dx, layer.down, kept.gate_up)
         d_gate_up = kept.gate_up
         self.add_product(layer.gate_up, d_gate_up, kept.middle_normed)
         dx = self._norm_back(d_gate_up @ layer.gate_up, dx, kept.middle, layer.mlp_norm)
 
         self.add_product(layer.out, dx, kept.attended)
-        forward = kept.qkv, kept.attended, kept.log_totals
+        forward = kept.qkv, kept.attended, kept.log_totals, self._rope
         d_qkv = ops.attend_backward(dx @ layer.out, *forward, *self._layout)
-        ops.rotate_(d_qkv, self._rope, shape.query_heads + shape.kv_heads, True)
         if kept.unnormed_qkv is not None:
             both = self._normed_heads(layer, d_qkv), self._normed_heads(layer, kept.unnormed_qkv)
             for (d_heads, weight), (heads, _) in zip(*both, strict=True):
                 d_rows, rows = (each.reshape(-1, shape.head_size) for each in (d_heads, heads))
                 d_heads.copy_(self._norm_back(d_rows, None, rows, weight).view(heads.shape))
-        if self._weights and layer.qkv_bias is not None and layer.qkv_bias.requires_grad:
-            self._weights.add(layer.qkv_bias, d_qkv.sum(0, dtype=self._weights.gradient.dtype))
+        if layer.qkv_bias is not None and layer.qkv_bias.requires_grad:
+            self.add_product(layer.qkv_bias, self._ones, d_qkv)  # twice as fast as a sum
         self.add_product(layer.qkv, d_qkv, kept.normed)
         return self._norm_back(d_qkv @ layer.qkv, dx, kept.x, layer.attention_norm)
 

@@ -84,7 +84,7 @@ class FullWeights(Weights):
         self._sums[weight].add_(gradient)
 
     def add_product(self, weight: Tensor, d_out: Tensor, x: Tensor) -> None:
-        add_product_(self._sums[weight], d_out.T, x)
+        add_product_(self._sums[weight].view(-1, x.shape[1]), d_out.T, x)
 
     def add_rows(self, weight: Tensor, rows: Tensor, gradient: Tensor) -> None:
         """Unlike index_add_, this adds in a fixed order."""
