@@ -32,7 +32,6 @@ class Card:
     name: str
     architecture: str
     multiprocessors: int = 132  # an H100's, for building where there is no card
-    l2_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,18 +88,13 @@ def card() -> Card:
                 f"DRGRPO_ARCHITECTURE must be {', '.join(older)} or unset, not {wanted!r}"
             )
         architecture = wanted + IMITATING + architecture
-    return Card(found.name, architecture, found.multi_processor_count, found.L2_cache_size)
+    return Card(found.name, architecture, found.multi_processor_count)
 
 
 def card_of(architecture: str) -> Card:
     """The card that is present if it is of this kind, or else a stand-in to build for."""
     present = torch.cuda.is_available() and card().architecture == architecture
     return card() if present else Card(architecture, architecture)
-
-
-def extent(tensor: torch.Tensor | None) -> tuple[int, int]:
-    """The address and size in bytes of a contiguous tensor, which is all that a prefetch needs."""
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
 
 
 def is_built(variant: Variant, architecture: str) -> bool:

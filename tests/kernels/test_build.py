@@ -60,7 +60,6 @@ def test_every_kernel_compiles_without_a_call_to_cuda(architecture, monkeypatch)
 @pytest.fixture
 def h200(monkeypatch):
     found = SimpleNamespace(name="H200", major=9, minor=0, multi_processor_count=132)
-    found.L2_cache_size = 60 << 20
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
     monkeypatch.setattr(library, "card", library.card.__wrapped__)

@@ -121,13 +121,13 @@ def a_read_of_an_unused_place(op, qkv, rope, rows, *cache):
 
 
 def the_norms_swapped(op, *arguments):
-    *rest, query_norm, key_norm, eps, ahead = arguments
-    return op(*rest, key_norm, query_norm, eps, ahead)
+    *rest, query_norm, key_norm, eps = arguments
+    return op(*rest, key_norm, query_norm, eps)
 
 
 def no_epsilon_in_the_heads(op, *arguments):
-    *rest, _, ahead = arguments
-    return op(*rest, 0.0, ahead)
+    *rest, _ = arguments
+    return op(*rest, 0.0)
 
 
 def eight_dropped_inputs(op, x, *rest):

@@ -26,7 +26,7 @@ def attend(qkv, rope, rows, prompt_keys, prompt_values, keys, values, *norms, wa
     """Warps take tiles in turn with an online softmax, and round P but not its sum."""
     _, kv_heads, _, size = keys.shape
     heads = qkv.unflatten(1, (-1, size)).float()
-    query_norm, key_norm, eps, _ = norms
+    query_norm, key_norm, eps = norms
     if query_norm is not None:
         q, k, _ = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
         q[:], k[:] = normalise(q, query_norm, eps), normalise(k, key_norm, eps)
@@ -66,7 +66,7 @@ def approximate_swiglu(gate_up):
     return ((half * half.tanh() * (1 - TANH_ERROR) + half) * up).bfloat16()
 
 
-def multiply(x, weight, norm, bias, residual, eps, gated, *_):
+def multiply(x, weight, norm, bias, residual, eps, gated):
     """The norm's weights are applied in bf16 and its scale last, and four splits are summed."""
     a = x if norm is None else x * norm
     y = sum(map(F.linear, a.float().chunk(4, 1), weight.float().chunk(4, 1)))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from drgrpo_kernels import linear
+from drgrpo_kernels import attention, linear
 from drgrpo_kernels.library import Card
 from drgrpo_kernels.linear import tiling
 from drgrpo_kernels.verify.case import Draw, cases
@@ -45,21 +45,22 @@ def test_a_streamed_plan_fits_the_multiprocessor(card, rows, steps, eighths, kin
     assume(variant.kernel == "streamed_linear")
     plan = dict(variant.parameters)
     tiles, warps, splits, halves = plan["tiles"], plan["warps"], plan["splits"], 1 + plan["gated"]
-    results = plan["row_tiles"] * tiles
     weights = plan["staged"] * 8 * tiles * halves * (128 * steps // splits + 64)
-    shared = max(weights, 512 * results * halves * warps) + 64 * plan["row_tiles"] * warps
+    shared = max(weights, 512 * tiles * halves * warps) + 64 * warps
 
-    assert results <= warps <= 8, "a warp finishes one tile, and may have 255 registers"
+    assert tiles <= warps, "a warp finishes one tile"
+    assert warps * plan["resident"] <= 16, "a lane needs 128 registers"
     assert tiles <= eighths, "the last block moves back to lie inside the weights"
-    assert results % splits == 0
+    assert tiles % splits == 0
+    assert 64 * steps % (32 * splits) == 0
     assert plan["depth"] >= 1
     if card == H100:
-        assert shared + 512 * results + BARRIER_BYTES <= SHARED_BYTES
+        assert shared + 512 * tiles + BARRIER_BYTES <= SHARED_BYTES
         assert -(-eighths // tiles) * splits <= 132, (
             "a second wave would not overlap with the first"
         )
     else:
-        assert shared <= SM_86_SHARED_BYTES
+        assert shared * plan["resident"] <= SM_86_SHARED_BYTES
         assert (splits, plan["staged"]) == (1, False)
 
 
@@ -68,17 +69,21 @@ def test_the_largest_product_is_spread_over_any_card(multiprocessors):
     card = Card("", "sm_86", multiprocessors)
     tiles = dict(linear.variant(card, 16, 896, 4864, **KINDS[1]).parameters)["tiles"]
     blocks = -(-4864 // (8 * tiles))
-    assert blocks / -(-blocks // multiprocessors) > 0.85 * multiprocessors
+    assert blocks / -(-blocks // multiprocessors) > 0.75 * multiprocessors
 
 
-def test_cublas_takes_over_where_ours_would_need_more_waves():
+def test_cublas_takes_over_with_many_rows():
     def most_rows(card, *sizes, **kind):
         return max(n for n in range(2000) if n == 0 or linear.beats_cublas(card, n, *sizes, **kind))
 
     assert most_rows(H100, 896, 4864, **KINDS[1]) == 1024
-    assert most_rows(H100, 4864, 896, **KINDS[2]) == 512
+    assert most_rows(H100, 4864, 896, **KINDS[2]) == 256
+    assert most_rows(H100, 2560, 960, **KINDS[2]) == 512
+    assert most_rows(H100, 3584, 4608, **KINDS[0]) == 256
+    assert most_rows(H100, 3584, 18944, **KINDS[1]) == 512
     assert most_rows(H100, 18944, 3584, **KINDS[2]) == 128
-    assert most_rows(A10G, 896, 4864, **KINDS[1]) == 64
+    assert most_rows(A10G, 896, 4864, **KINDS[1]) == 16
+    assert most_rows(A10G, 896, 1152, **KINDS[0]) == 64
     assert most_rows(H100, 904, 4864, **KINDS[1]) == 0
 
 
@@ -100,3 +105,11 @@ def test_each_variant_is_verified_on_rows_that_select_it(card, tuned):
         assert rows in counts
         assert any(count % 16 for count in counts)
         assert {linear.variant(card, n, 2048, 512, residual=True) for n in counts} == {variant}
+
+
+@pytest.mark.parametrize("heads", [(14, 2, 64), (16, 8, 128), (32, 32, 128)])
+def test_each_attention_variant_is_verified_on_rows_that_select_it(heads):
+    for warps, variant in zip(attention.WARPS, attention.variants(*heads), strict=True):
+        rows = int(cases(variant, 132)[0].name.split()[0])
+        fitting = [w for w in attention.WARPS if rows <= attention.most_rows(w, *heads[1:], 132)]
+        assert fitting[-1] == warps

@@ -9,7 +9,6 @@
 
 A row writes its new key and value at [slot, :, last], and attends to its prompt and to
 [slot, :, first : last + 1]. Nothing else is read, so the rest of the cache may hold anything.
-Cards before Hopper also prefetch `ahead`, a later launch's weights, into L2.
 """
 
 from typing import Any
@@ -31,6 +30,7 @@ from drgrpo_kernels.library import Variant
 HEAD_SIZES = (64, 128)
 MAX_QUERIES_PER_KV_HEAD = 8
 WARPS = (2, 4, 8, 16)  # per row, in each variant
+FEW_ROWS_WARPS = 8  # from here on, launches are bound by latency instead of bandwidth
 
 
 def rotate(heads: Tensor, rope: Tensor) -> Tensor:
@@ -51,7 +51,6 @@ def reference(
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
     eps: float = 0.0,
-    ahead: Tensor | None = None,
     longest_prompt: int | None = None,
 ) -> Tensor:
     """Given a bound on the prompts' length, it reads nothing back and so can be captured."""
@@ -100,12 +99,13 @@ def variants(
 
 def resident_warps(warps: int, head_size: int) -> int:
     """How many of a variant's warps the registers of a multiprocessor hold."""
-    return 8 if head_size == 128 else 16 if warps < 8 else 12
+    return 8 if head_size == 128 else 16 if warps < FEW_ROWS_WARPS else 12
 
 
 def most_rows(warps: int, kv_heads: int, head_size: int, multiprocessors: int) -> int:
-    """How many rows a variant serves in one wave of blocks."""
-    return multiprocessors * resident_warps(warps, head_size) // (warps * kv_heads)
+    """One wave of blocks. With few rows it is half a wave, so the launches around it fit too."""
+    room = resident_warps(WARPS[0], head_size) // (1 if warps < FEW_ROWS_WARPS else 2)
+    return multiprocessors * room // (warps * kv_heads)
 
 
 def launch(
@@ -119,7 +119,6 @@ def launch(
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
     eps: float = 0.0,
-    ahead: Tensor | None = None,
     overlap: bool = False,
 ) -> Tensor:
     """The raw launch, which Dynamo cannot trace.
@@ -135,7 +134,7 @@ def launch(
     kernel = library.load(choices[max(fitting - 1, 0)])
     out = qkv.new_empty(len(qkv), query_heads * size)
     tensors = qkv, rope, rows, prompt_keys, prompt_values, keys, values, query_norm, key_norm, out
-    kernel(*tensors, eps, int(overlap), *library.extent(ahead))
+    kernel(*tensors, eps, int(overlap))
     return out
 
 

@@ -22,11 +22,10 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
-from drgrpo_kernels.attention import MAX_QUERIES_PER_KV_HEAD, resident_warps
+from drgrpo_kernels.attention import FEW_ROWS_WARPS, MAX_QUERIES_PER_KV_HEAD, resident_warps
 from drgrpo_kernels.device import inbox, ptx
 
 BLOCK_WARPS = 4
-FEW_ROWS_WARPS = 8  # from here on, launches are bound by latency instead of bandwidth
 NEG_INF = float("-inf")
 
 
@@ -34,9 +33,9 @@ class Kernel:
     def __init__(
         self, hopper: bool, query_heads: int, kv_heads: int, head_size: int, normed: int, warps: int
     ) -> None:
+        if not hopper:  # one block has all of a row's warps
+            warps = min(warps, FEW_ROWS_WARPS)
         resident = resident_warps(warps, head_size)
-        if not hopper:  # one block has all of a row's warps, and must not spill
-            warps = min(warps, resident_warps(BLOCK_WARPS, head_size))
         self.hopper, self.normed, self.warps = hopper, normed, warps
         self.query_heads, self.kv_heads, self.size = query_heads, kv_heads, head_size
         self.queries = query_heads // kv_heads
@@ -46,7 +45,7 @@ class Kernel:
         self.block_queries = MAX_QUERIES_PER_KV_HEAD // self.blocks  # that a block merges
         self.pieces = -(-self.queries // self.blocks) * head_size // 4  # of those that exist
         self.resident_blocks = max(1, resident // self.block_warps)  # caps the registers
-        self.prefetches = not hopper
+        self.carveout = ptx.CARVEOUT if self.blocks > 1 else ptx.LEAN_CARVEOUT
         self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
 
     def arguments(self) -> tuple[Any, ...]:
@@ -61,8 +60,6 @@ class Kernel:
             *(ptx.argument(BFloat16, self.size) if self.normed else None for _ in range(2)),
             ptx.argument(BFloat16, count, self.query_heads * self.size),
             Float32(0),
-            Int32(0),
-            Int64(0),
             Int32(0),
         )
 
@@ -81,19 +78,17 @@ class Kernel:
         gOut: cute.Tensor,
         eps: Float32,
         overlap: Int32,
-        ahead: Int64,
-        ahead_bytes: Int32,
         stream: Any,
     ) -> None:
         clusters = cute.ceil_div(gQkv.shape[0], self.cluster_warps // self.warps)
         tensors = gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gQueryNorm, gKeyNorm, gOut
-        self.decode_attention(*tensors, eps, ahead, ahead_bytes).launch(
+        self.decode_attention(*tensors, eps).launch(
             grid=[clusters * self.blocks, self.kv_heads, 1],
             cluster=[self.blocks, 1, 1] if self.blocks > 1 else None,
             block=[32 * self.block_warps, 1, 1],
             min_blocks_per_mp=self.resident_blocks,
             use_pdl=overlap if cutlass.const_expr(self.hopper) else False,
-            preferred_smem_carveout=ptx.CARVEOUT if self.blocks > 1 else ptx.LEAN_CARVEOUT,
+            preferred_smem_carveout=self.carveout,
             stream=stream,
         )
 
@@ -111,8 +106,6 @@ class Kernel:
         gKeyNorm: Any,
         gOut: cute.Tensor,
         eps: Float32,
-        ahead: Int64,
-        ahead_bytes: Int32,
     ) -> None:
         ptx.release_next_launch(self.hopper)
         thread, (block, head, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
@@ -144,8 +137,6 @@ class Kernel:
 
         ptx.await_previous_launch(self.hopper)
         q, k, v, rope = self.load_new_token(gQkv, gRope, row, head, g, t)
-        if cutlass.const_expr(self.prefetches):
-            ptx.prefetch(ahead, ahead_bytes)
         if cutlass.const_expr(self.normed):
             q, k = _normalise(q, norms[0], eps), _normalise(k, norms[1], eps)
         q, k = _rotate(q, rope), _rotate(k, rope)

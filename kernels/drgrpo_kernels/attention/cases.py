@@ -16,7 +16,8 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
     warps, kv_heads, size = (parameters[name] for name in ("warps", "kv_heads", "head_size"))
     most = attention.most_rows(warps, kv_heads, size, multiprocessors)
     # Few enough rows to select this variant, and an odd count, which leaves a block part empty.
-    return [case(max(most - 1, 0) | 1, key_offset, **parameters) for key_offset in (0, 400)]
+    count = most - 1 | 1 if most > 2 else max(most, 1)
+    return [case(count, key_offset, **parameters) for key_offset in (0, 400)]
 
 
 def case(
@@ -55,8 +56,8 @@ def case(
         rope = torch.cat([angles.cos(), angles.sin()], 1)
         norms = [draw.normal(head_size) if normed else None for _ in range(2)]
         stored = (x.clone() for x in (*pool, *cache))
-        eps, ahead = 0.5, draw.normal(5000)  # an epsilon large enough to be missed
-        return qkv.flatten(1), rope, rows, *stored, *norms, eps, ahead
+        eps = 0.5  # large enough to be missed
+        return qkv.flatten(1), rope, rows, *stored, *norms, eps
 
     name = f"{count} rows, keys near {key_offset}"
     return Case(name, attention.decode_attention, attention.reference, arguments)

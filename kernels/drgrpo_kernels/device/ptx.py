@@ -6,7 +6,6 @@ These run while a kernel is traced, so their Python loops unroll.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 from cutlass._mlir import ir
@@ -18,7 +17,6 @@ LOG2_E = 1.4426950408889634
 # Launches that overlap must agree on the split between L1 and shared memory, or an SM drains first.
 CARVEOUT = 100
 LEAN_CARVEOUT = 25  # leaves most of L1 to the loads in flight
-LINE = 128  # bytes that one prefetch brings
 _REGISTERS = {Uint32: "r", Int32: "r", Int64: "l", Float32: "f"}
 
 
@@ -71,17 +69,6 @@ def load(
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
     text = f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros}@p {text} }}"
     return asm(text, [kind] * count, [source, Int32(when)], ordered=True)
-
-
-@cute.jit
-def prefetch(start: Int64, size: Int32) -> None:
-    """For every thread of a launch: asks L2 for `size` bytes, and does not wait for them."""
-    (x, y, z), (xs, ys, zs) = cute.arch.block_idx(), cute.arch.grid_dim()
-    threads = cute.arch.block_dim()[0]
-    own = LINE * (((z * ys + y) * xs + x) * threads + cute.arch.thread_idx()[0])
-    text = "{ .reg .pred p; setp.lt.s32 p, $1, $2; @p prefetch.global.L2 [$0]; }"
-    for done in cutlass.range(0, size, LINE * xs * ys * zs * threads, unroll=1):
-        asm(text, [], [start + Int64(done + own), done + own, size], ordered=True)
 
 
 def store(target: Int64, words: Words, when: Any) -> None:

@@ -4,7 +4,7 @@
              → + residual
 
 With `overlap`, Hopper fetches the weights while earlier launches still run, so those launches must
-not write them. Older cards cannot, and instead prefetch `ahead`, a later launch's weights, into L2.
+not write them.
 """
 
 from functools import cache
@@ -32,7 +32,6 @@ def reference(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     y = F.linear(x if norm is None else rms_norm_reference(x, norm, eps), weight, bias)
     y = swiglu_reference(y) if gated else y
@@ -56,8 +55,8 @@ def variant(
     sizes = (tuned, inputs, outputs, normed, gated)
     if card.architecture != library.HOPPER:
         kernel, work = "streamed_linear", tiling.unstaged(card.multiprocessors, *sizes)
-    elif staged := tiling.staged(*sizes):
-        kernel, work = "streamed_linear", staged
+    elif streamed := tiling.streamed_on_hopper(*sizes):
+        kernel, work = "streamed_linear", streamed
     else:
         kernel, work = "tiled_linear", tiling.tiled(*sizes)
     product = {"inputs": inputs, "outputs": outputs, "normed": normed, "gated": gated}
@@ -70,10 +69,17 @@ def beats_cublas(card: Card, rows: int, inputs: int, outputs: int, **fused: bool
     if not tiling.serves(inputs, outputs):
         return False
     chosen = variant(card, rows, inputs, outputs, **fused)
-    if chosen.kernel == "streamed_linear":
-        return rows <= tiling.MOST_STREAMED_ROWS
-    # cuBLAS overlaps its waves of blocks. A fused norm offsets that for one more.
     plan = dict(chosen.parameters)
+    if chosen.kernel == "streamed_linear":  # which reads the weights again for every 16 rows
+        small = tiling.is_small(inputs, outputs, plan["gated"])
+        return rows <= (tiling.MOST_STREAMED_ROWS if small else tiling.TILE_ROWS)
+    if plan["gated"] and rows <= TUNED_ROWS[-1]:  # cuBLAS needs two more launches
+        return True
+    # With the tensor cores busy, cuBLAS is better at long sums, and fusing saves little.
+    long = inputs >= tiling.LONG_INPUTS if plan["normed"] else inputs > 5 * outputs
+    if long and rows > tiling.MANY_ROWS and not plan["gated"]:
+        return False
+    # cuBLAS overlaps its waves of blocks. A fused norm offsets that for one more.
     waves = tiling.waves(rows, outputs, plan["groups"], plan["features"], plan["splits"])
     return waves <= 1 + plan["normed"]
 
@@ -88,13 +94,12 @@ def fused_linear(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     out = _output(x, weight, gated=gated)
     normed, biased, added = (tensor is not None for tensor in (norm, bias, residual))
     chosen = variant(library.card(), *x.shape, out.shape[1], normed, biased, gated, added)
     kernel = library.load(chosen)
-    kernel(x, weight, norm, bias, residual, out, eps, int(overlap), *library.extent(ahead))
+    kernel(x, weight, norm, bias, residual, out, eps, int(overlap))
     return out
 
 
@@ -108,7 +113,6 @@ def _output(
     eps: float = 0.0,
     gated: bool = False,
     overlap: bool = False,
-    ahead: Tensor | None = None,
 ) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] // (1 + gated))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64
+from cutlass import BFloat16, Float32, Int32
 
 from drgrpo_kernels.device import ptx
 
@@ -26,7 +26,5 @@ class LinearKernel:
             ptx.argument(BFloat16, count, self.outputs) if self.residual else None,
             ptx.argument(BFloat16, count, self.outputs),
             Float32(0),
-            Int32(0),
-            Int64(0),
             Int32(0),
         )

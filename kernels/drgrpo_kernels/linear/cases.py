@@ -38,8 +38,6 @@ def case(
             draw.normal(count, outputs) if residual else None,
             0.5,  # an epsilon large enough to be missed
             gated,
-            False,
-            draw.normal(5000),  # to prefetch
         )
 
     name = f"{inputs} to {outputs}, {count} rows"

@@ -1,8 +1,8 @@
 """A weight-streaming product for few rows, on any card. __init__.py has the contract.
 
-Work: a block owns `row_tiles` runs of 16 rows by `tiles` runs of 8 output features, and its warps
-split the input width into chunks. A warp keeps the loads of `depth` chunks in flight, straight into
-the registers of the product.
+Work: a block owns 16 rows by `tiles` runs of 8 output features, and its warps split the input width
+into chunks. A warp keeps the loads of `depth` chunks in flight, straight into the registers of the
+product. `resident` blocks must fit a multiprocessor together, which caps their registers.
 
 Hopper adds two things. If `staged`, a block first has all its weights copied to shared memory, and
 only then waits for the launch that makes x, so they arrive while earlier kernels compute. For long
@@ -21,7 +21,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from drgrpo_kernels.device import inbox, ptx
@@ -29,6 +29,7 @@ from drgrpo_kernels.linear.base import LinearKernel
 from drgrpo_kernels.linear.tiling import CHUNK, TILE_FEATURES, TILE_ROWS
 
 TILE_SUMS_BYTES = 4 * TILE_ROWS * TILE_FEATURES
+DRIVERS_CARVEOUT = -1  # the lean one would not hold two blocks on sm_86
 WEIGHT_HINTS = ".L1::no_allocate.L2::128B"  # read once, and the next chunk has the line's rest
 
 
@@ -36,26 +37,24 @@ class Kernel(LinearKernel):
     def __init__(
         self,
         hopper: bool,
-        row_tiles: int,
         tiles: int,
         warps: int,
         splits: int,
         staged: int,
         depth: int,
+        resident: int,
         **product: int,
     ) -> None:
         super().__init__(**product)
-        self.hopper, self.row_tiles, self.tiles, self.warps = hopper, row_tiles, tiles, warps
+        self.hopper, self.tiles, self.warps, self.resident = hopper, tiles, warps, resident
         self.splits, self.staged, self.depth = splits, staged, depth
-        self.rows, self.features = row_tiles * TILE_ROWS, tiles * TILE_FEATURES
-        self.weight_tiles, self.results = tiles * self.halves, row_tiles * tiles
+        self.features, self.weight_tiles = tiles * TILE_FEATURES, tiles * self.halves
         self.span = self.inputs // splits  # the columns of one block
         self.chunks = -(-self.span // CHUNK // warps)  # per warp
         self.pitch = 2 * self.span | 64  # bytes; an odd multiple of 64 keeps the banks apart
         self.staged_bytes = staged * self.weight_tiles * TILE_FEATURES * self.pitch
-        self.prefetches = not hopper
-        self.resident_blocks = 1 + staged  # leaves registers for the launches that overlap
-        self.carveout = ptx.CARVEOUT if hopper else ptx.LEAN_CARVEOUT
+        lean = ptx.LEAN_CARVEOUT if resident == 1 else DRIVERS_CARVEOUT
+        self.carveout = ptx.CARVEOUT if hopper else lean
 
     @cute.jit
     def __call__(
@@ -68,16 +67,14 @@ class Kernel(LinearKernel):
         gOut: cute.Tensor,
         eps: Float32,
         overlap: Int32,
-        ahead: Int64,
-        ahead_bytes: Int32,
         stream: Any,
     ) -> None:
-        blocks = cute.ceil_div(gX.shape[0], self.rows), -(-self.outputs // self.features)
-        self.streamed_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps, ahead, ahead_bytes).launch(
+        blocks = cute.ceil_div(gX.shape[0], TILE_ROWS), -(-self.outputs // self.features)
+        self.streamed_linear(gX, gW, gNorm, gBias, gResidual, gOut, eps).launch(
             grid=[self.splits, *blocks],
             block=[32 * self.warps, 1, 1],
             cluster=[self.splits, 1, 1] if self.splits > 1 else None,
-            min_blocks_per_mp=self.resident_blocks,
+            min_blocks_per_mp=self.resident,
             use_pdl=overlap if cutlass.const_expr(self.hopper) else False,
             preferred_smem_carveout=self.carveout,
             stream=stream,
@@ -93,15 +90,13 @@ class Kernel(LinearKernel):
         gResidual: Any,
         gOut: cute.Tensor,
         eps: Float32,
-        ahead: Int64,
-        ahead_bytes: Int32,
     ) -> None:
         ptx.release_next_launch(self.hopper)
         thread, (rank, row_block, block) = cute.arch.thread_idx()[0], cute.arch.block_idx()
         warp, g, t = thread // 32, thread % 32 // 4, thread % 4
         # The last block may repeat some of its neighbour's features, with the same results.
         first_feature = cutlass.min(block * self.features, self.outputs - self.features)
-        first_row, offset = row_block * self.rows + g, rank * self.span
+        first_row, offset = row_block * TILE_ROWS + g, rank * self.span
         smem = SmemAllocator()
         sW, sSums, sSquares = self.allocate(smem)
         weights_in, sums_in = self.open_inboxes(smem, thread)
@@ -110,10 +105,8 @@ class Kernel(LinearKernel):
 
         # Warp i finishes tile i: features `feature` and the next, of rows g and g + 8.
         feature = first_feature + warp % self.tiles * TILE_FEATURES + 2 * t
-        finishes = (warp < self.results) & (warp % self.splits == rank)
-        above = warp // self.tiles % self.row_tiles * TILE_ROWS
-        rows = [first_row + above + 8 * i for i in range(2)]
-        rows = [(row, finishes & (row < gX.shape[0])) for row in rows]
+        finishes = (warp < self.tiles) & (warp % self.splits == rank)
+        rows = [(row, finishes & (row < gX.shape[0])) for row in (first_row, first_row + 8)]
         columns = self.columns(warp, t)
         load_weights = self.weight_loader(gW, gNorm, first_feature + g, offset, columns)
         bias = self.load_bias(gBias, feature, finishes)
@@ -122,26 +115,26 @@ class Kernel(LinearKernel):
         addends = self.load_addends(gResidual, bias, rows, feature)
         load_x = self.x_loader(gX, first_row, offset, columns)
         totals, squares = self.multiply(
-            load_weights, load_x, sW + g * self.pitch, weights_in, columns, (ahead, ahead_bytes)
+            load_weights, load_x, sW + g * self.pitch, weights_in, columns
         )
         self.share_partials(sW, sSquares, totals, squares, thread)
         rSums = cute.make_rmem_tensor(4 * self.halves, Float32)
-        if warp < self.results:
+        if warp < self.tiles:
             self.sum_over_warps(sW, thread, rSums)
         if cutlass.const_expr(self.splits > 1):
             self.sum_over_cluster(sSums, sums_in, rank, thread, finishes, rSums)
         if finishes:
-            self.finish(rSums, self.scales(sSquares, above + g, eps), rows, addends, gOut, feature)
+            self.finish(rSums, self.scales(sSquares, g, eps), rows, addends, gOut, feature)
 
     def allocate(self, smem: SmemAllocator) -> tuple[Int32, Any, Any]:
         """Only what is used: Qwen's gate_up and down just fit one multiprocessor together."""
-        partials = TILE_SUMS_BYTES * self.results * self.halves * self.warps
+        partials = TILE_SUMS_BYTES * self.tiles * self.halves * self.warps
         sW = Int32(smem.allocate(max(self.staged_bytes, partials), 128).toint())
         sSums = sSquares = None
         if self.splits > 1:
-            sSums = Int32(smem.allocate(TILE_SUMS_BYTES * self.results, 16).toint())
+            sSums = Int32(smem.allocate(TILE_SUMS_BYTES * self.tiles, 16).toint())
         if self.normed:
-            sSquares = smem.allocate_tensor(Float32, cute.make_layout((self.rows, self.warps)))
+            sSquares = smem.allocate_tensor(Float32, cute.make_layout((TILE_ROWS, self.warps)))
         return sW, sSums, sSquares
 
     def open_inboxes(self, smem: SmemAllocator, thread: Int32) -> tuple[Any, Any]:
@@ -153,7 +146,7 @@ class Kernel(LinearKernel):
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
         inbox.expect(weights_in, self.weight_tiles * TILE_FEATURES * 2 * self.span, thread)
-        inbox.expect(sums_in, TILE_SUMS_BYTES * self.results, thread)
+        inbox.expect(sums_in, TILE_SUMS_BYTES * self.tiles, thread)
         return weights_in, sums_in
 
     def weight_row(self, feature: Int32, tile: Any) -> Int32:
@@ -202,8 +195,8 @@ class Kernel(LinearKernel):
     def x_loader(
         self, gX: Any, first_row: Int32, offset: Int32, columns: Any
     ) -> Callable[[int], Any]:
-        """Of a chunk, every eighth row. Past the last one, that is read again."""
-        rows = [cutlass.min(first_row + i, gX.shape[0] - 1) for i in range(0, self.rows, 8)]
+        """Of a chunk, rows g and g + 8. Past the last row, that is read again."""
+        rows = [cutlass.min(first_row + i, gX.shape[0] - 1) for i in (0, 8)]
 
         def load(chunk: int) -> list[Any]:
             column, counts = columns[chunk]
@@ -223,21 +216,18 @@ class Kernel(LinearKernel):
         return list(map(add, ptx.unpack(words), bias * 2))
 
     def multiply(
-        self, load_weights: Any, load_x: Any, sW: Int32, weights_in: Any, columns: Any, ahead: Any
+        self, load_weights: Any, load_x: Any, sW: Int32, weights_in: Any, columns: Any
     ) -> tuple[list[Any], list[Float32]]:
-        """This warp's part of each tile, and this lane's of the squares of every eighth row."""
+        """This warp's part of each tile, and this lane's of the squares of its two rows."""
 
         def load(chunk: int) -> tuple[Any, ...]:
-            loaded = *load_weights(chunk), load_x(chunk)
-            if self.prefetches and chunk == self.chunks - 1:
-                ptx.prefetch(*ahead)  # behind all of our own loads
-            return loaded
+            return *load_weights(chunk), load_x(chunk)
 
         waiting = [load(chunk) for chunk in range(min(self.depth, self.chunks))]
         if self.staged:
             inbox.wait(weights_in)
-        totals = [[[Float32(0)] * 4] * self.weight_tiles for _ in range(self.row_tiles)]
-        squares = [Float32(0)] * 2 * self.row_tiles
+        totals = [[Float32(0)] * 4] * self.weight_tiles
+        squares = [Float32(0)] * 2
         for chunk, (column, _) in enumerate(columns):
             norm, weights, x = waiting.pop(0)
             for i in range(len(x) if self.normed else 0):
@@ -246,13 +236,12 @@ class Kernel(LinearKernel):
             for tile in range(self.weight_tiles):
                 place = sW + tile * TILE_FEATURES * self.pitch + 2 * column
                 w = ptx.load_shared(place) if self.staged else weights[tile]
-                for sums, upper, lower in zip(totals, x[::2], x[1::2], strict=True):
-                    for i in (0, 2):
-                        a = [upper[i], lower[i], upper[i + 1], lower[i + 1]]
-                        sums[tile] = ptx.mma(a, w[i : i + 2], sums[tile])
+                for i in (0, 2):
+                    a = [x[0][i], x[1][i], x[0][i + 1], x[1][i + 1]]
+                    totals[tile] = ptx.mma(a, w[i : i + 2], totals[tile])
             if chunk + self.depth < self.chunks:
                 waiting.append(load(chunk + self.depth))
-        return [tile for sums in totals for tile in sums], squares
+        return totals, squares
 
     def partial(self, sW: Int32, tile: Any, thread: Int32) -> Int32:
         return sW + 16 * (tile * 32 * self.warps + thread)
@@ -286,7 +275,7 @@ class Kernel(LinearKernel):
         """The tiles are a multiple of the blocks, which get their sums in turn."""
         warp = thread // 32
         own = sSums + TILE_SUMS_BYTES * (warp - warp % self.splits) + 16 * (thread % 32)
-        if warp < self.results:
+        if warp < self.tiles:
             values = [rSums[i] for i in range(4)]
             inbox.send(sums_in, warp % self.splits, own + TILE_SUMS_BYTES * rank, values)
         if finishes:

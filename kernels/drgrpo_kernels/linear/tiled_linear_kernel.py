@@ -17,7 +17,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64, Uint32
+from cutlass import BFloat16, Float32, Int32, Uint32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.memory import SmemAllocator
 
@@ -52,8 +52,6 @@ class Kernel(LinearKernel):
         gOut: cute.Tensor,
         eps: Float32,
         overlap: Int32,
-        ahead: Int64,
-        ahead_bytes: Int32,
         stream: Any,
     ) -> None:
         x, w = tma(gX, self.rows), tma(gW, self.features)

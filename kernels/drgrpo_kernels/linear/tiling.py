@@ -5,22 +5,27 @@ launch from starting early.
 """
 
 MULTIPROCESSORS = 132  # of Hopper
+SHORT_INPUTS = 1024  # below this, a block spends longer starting than multiplying
 LONG_INPUTS = 2048  # from here on, every block reading all of x costs more than a cluster's sum
+SMALL_BYTES = 2_500_000  # of weights that take less time to read than a launch takes
 HALF_SHARED_BYTES = 112 << 10  # two blocks fit, so one fetches weights while the other computes
 
 # streamed_linear_kernel.py
 TILE_ROWS, TILE_FEATURES = 16, 8
 CHUNK = 32  # columns that a warp loads at once
-MOST_WARPS = 8  # and so tiles: their partial sums then take at most 64 KB of sm_86's 99
+WARPS = 8  # usually, and the most tiles: their partial sums then take 64 KB of sm_86's 99
 MOST_STREAMED_ROWS = 64
-MOST_STAGED_ROWS = 16
-BLOCK_WEIGHT_BYTES = 160 << 10
-SPLITS = 4
+BLOCK_WEIGHT_BYTES = 200 << 10
+LIGHT_GATED_BYTES = 10_000_000  # of weights whose product gains from twice the warps
 STAGED_DEPTH = 8
-MOST_LOADS = 57  # in flight. Each takes four of a lane's 255 registers, as a tile's sums do.
+MOST_GATED_TILES = 3  # unstaged. Two such blocks beat one that is twice as wide.
+# In flight, with 8 and with 16 warps on a multiprocessor. Each takes four of a lane's 255 or 128
+# registers, as a tile's sums do.
+MOST_LOADS, MOST_CROWDED_LOADS = 57, 25
 
 # tiled_linear_kernel.py
 GROUP_ROWS = 64
+MANY_ROWS = 256  # above this, a product is bound by the tensor cores
 DEPTH = 64  # columns per step: one 128-byte swizzle
 FEWEST_FEATURES = 40  # narrower tiles only add readers of x
 MOST_FEATURES = 152  # a gate's and an up's sums then fill a warpgroup's registers
@@ -32,53 +37,69 @@ def serves(inputs: int, outputs: int) -> bool:
     return inputs > DEPTH and inputs % DEPTH == 0 and outputs % TILE_FEATURES == 0
 
 
-def staged(
+def is_small(inputs: int, outputs: int, gated: int) -> bool:
+    return _weight_bytes(inputs, outputs, gated) <= SMALL_BYTES
+
+
+def streamed_on_hopper(
     rows: int, inputs: int, outputs: int, normed: bool, gated: bool
 ) -> dict[str, int] | None:
-    """One block for each of Hopper's multiprocessors, if their shared memory holds the weights."""
-    if rows > MOST_STAGED_ROWS:
-        return None
+    """One block for each multiprocessor, if their shared memory holds the weights."""
     all_tiles = outputs // TILE_FEATURES
-    share = _ceil(all_tiles, MULTIPROCESSORS // _ceil(rows, TILE_ROWS))
-    long = inputs >= LONG_INPUTS and inputs % (SPLITS * CHUNK) == 0 and all_tiles >= SPLITS
-    splits = SPLITS if long and share == 1 and not (normed or gated) else 1
-    if share > MOST_WARPS or 2 * inputs * TILE_FEATURES * share * (1 + gated) > BLOCK_WEIGHT_BYTES:
+    share = _ceil(all_tiles, MULTIPROCESSORS)
+    block_bytes = _weight_bytes(inputs, share * TILE_FEATURES, gated)
+    if rows > TILE_ROWS or share > WARPS or block_bytes > BLOCK_WEIGHT_BYTES:
         return None
-    plan = _streamed(inputs, 1, share * splits, splits)
-    return plan | {"staged": True, "depth": STAGED_DEPTH}
+    if normed and not gated and is_small(inputs, outputs, gated):
+        return unstaged(MULTIPROCESSORS, rows, inputs, outputs, normed, gated)
+
+    # Clusters of four fit one wave only if two blocks can share a multiprocessor.
+    fours = inputs >= SHORT_INPUTS and inputs % (4 * CHUNK) == 0
+    splits = 1 if normed or gated else 4 if fours and block_bytes <= HALF_SHARED_BYTES else 2
+    while share * splits > min(WARPS, all_tiles):
+        splits //= 2
+    light = gated and _weight_bytes(inputs, outputs, gated) <= LIGHT_GATED_BYTES
+    warps = _warps(inputs // splits, share * splits) * (1 + light)
+    plan = {"tiles": share * splits, "warps": warps, "splits": splits}
+    # Half of the registers are left to the launches that overlap.
+    return plan | {"staged": True, "depth": STAGED_DEPTH, "resident": 2 - light}
 
 
 def unstaged(
     multiprocessors: int, rows: int, inputs: int, outputs: int, normed: bool, gated: bool
 ) -> dict[str, int]:
-    """For any other card: the block that brings the fewest bytes to the busiest multiprocessor."""
-    all_rows, all_tiles = min(rows, MOST_STREAMED_ROWS) // TILE_ROWS, outputs // TILE_FEATURES
+    """For any card: the block that brings the fewest bytes to the busiest multiprocessor."""
+    row_blocks, all_tiles = min(rows, MOST_STREAMED_ROWS) // TILE_ROWS, outputs // TILE_FEATURES
 
-    def loads(row_tiles: int, tiles: int) -> int:
+    def loads(tiles: int) -> int:
         """A lane's, for one chunk."""
-        return 2 * row_tiles + tiles * (1 + gated) + normed
+        return 2 + tiles * (1 + gated) + normed
 
-    def cost(block: tuple[int, int]) -> int:
-        blocks = _ceil(all_rows, block[0]) * _ceil(all_tiles, block[1])
-        return _ceil(blocks, multiprocessors) * loads(*block)
+    def busiest(tiles: int) -> int:
+        return _ceil(row_blocks * _ceil(all_tiles, tiles), multiprocessors)
 
-    blocks = [
-        (row_tiles, tiles)
-        for row_tiles in range(all_rows, 0, -1)  # of equals, the first rereads the weights least
-        for tiles in range(1, min(MOST_WARPS // row_tiles, all_tiles) + 1)
-    ]
-    row_tiles, tiles = min(blocks, key=cost)
-    plan, each = _streamed(inputs, row_tiles, tiles, 1), loads(row_tiles, tiles)
-    depth = _ceil(inputs // CHUNK, plan["warps"])  # all at once, and the sums take their place
-    if depth * each > MOST_LOADS:
-        depth = (MOST_LOADS - row_tiles * tiles * (1 + gated)) // each
-    return plan | {"staged": False, "depth": depth}
+    def depth(warps: int, most_loads: int) -> int:
+        chunks = _ceil(inputs // CHUNK, warps)
+        if chunks * loads(tiles) <= most_loads:  # all at once, and the sums take their place
+            return chunks
+        return (most_loads - tiles * (1 + gated)) // loads(tiles)
+
+    choices = range(1, min(MOST_GATED_TILES if gated else WARPS, all_tiles) + 1)
+    tiles = min(choices, key=lambda tiles: busiest(tiles) * loads(tiles))
+    warps, resident = _warps(inputs, tiles), 1
+    if busiest(tiles) > 1 and depth(warps, MOST_CROWDED_LOADS) > 1:
+        resident = 2
+    elif tiles == 1 and inputs >= 2 * LONG_INPUTS:
+        warps *= 2
+    most_loads = MOST_LOADS if resident == 1 and warps <= WARPS else MOST_CROWDED_LOADS
+    plan = {"tiles": tiles, "warps": warps, "splits": 1}
+    return plan | {"staged": False, "depth": depth(warps, most_loads), "resident": resident}
 
 
 def tiled(rows: int, inputs: int, outputs: int, normed: bool, gated: bool) -> dict[str, int]:
     """The narrowest tiles that cover `rows` rows in the fewest waves of blocks."""
-    long = inputs >= LONG_INPUTS and not (normed or gated)
-    splits = 1 if not long else 4 if rows <= 256 else 2
+    long = inputs >= (LONG_INPUTS if rows > GROUP_ROWS else SHORT_INPUTS) and not (normed or gated)
+    splits = 1 if not long else 4 if rows <= MANY_ROWS else 2
 
     def share(groups: int) -> int:
         return _ceil(outputs, _wave(splits) // splits // _ceil(rows, groups * GROUP_ROWS))
@@ -92,8 +113,9 @@ def tiled(rows: int, inputs: int, outputs: int, normed: bool, gated: bool) -> di
         (room - 2 * inputs * normed) // stage_bytes
         for room in (HALF_SHARED_BYTES, WHOLE_RING_BYTES)
     )
-    # With few rows, the launches on either side are streamed ones, on every multiprocessor.
-    shares = half >= 4 if rows <= MOST_STAGED_ROWS else normed and half >= 6
+    # A brief product gains more from starting beside the launch before it than from a whole ring.
+    brief = inputs < SHORT_INPUTS if gated else is_small(inputs, outputs, gated)
+    shares = normed and brief and half * groups >= 6
     stages = min(_ceil(inputs, DEPTH * splits), half if shares else whole)
     return {"groups": groups, "features": features, "splits": splits, "stages": stages}
 
@@ -108,11 +130,14 @@ def _wave(splits: int) -> int:
     return BLOCKS_IN_FOURS if splits == 4 else MULTIPROCESSORS
 
 
-def _streamed(inputs: int, row_tiles: int, tiles: int, splits: int) -> dict[str, int]:
+def _warps(span: int, tiles: int) -> int:
     """A warp takes four chunks or more, and finishes at most one tile."""
-    chunks = inputs // CHUNK // splits
-    warps = max(_ceil(chunks, max(4, _ceil(chunks, MOST_WARPS))), row_tiles * tiles)
-    return {"row_tiles": row_tiles, "tiles": tiles, "warps": warps, "splits": splits}
+    chunks = span // CHUNK
+    return max(_ceil(chunks, max(4, _ceil(chunks, WARPS))), tiles)
+
+
+def _weight_bytes(inputs: int, outputs: int, gated: int) -> int:
+    return 2 * inputs * outputs * (1 + gated)
 
 
 def _ceil(dividend: int, divisor: int) -> int:

@@ -7,11 +7,9 @@ from drgrpo.model.decoder import Layer
 from drgrpo.model.shape import Shape
 from drgrpo_kernels import library, linear, pointwise
 
-L2_PARTS = 12  # a launch prefetches at most one
-
 
 class Products:
-    """Fused, a layer is five launches, and weights are fetched while those before them compute.
+    """Fused, a layer is five launches, and Hopper fetches weights while earlier ones compute.
 
     That is safe after any plain launch, which waits for whatever wrote the weights.
     """
@@ -24,48 +22,29 @@ class Products:
 
     def before_attention(self, x: Tensor, layer: Layer) -> Tensor:
         """The heads are not yet normalised or rotated."""
-        ahead = self.ahead(layer.out)
-        return self._normed_product(x, layer.attention_norm, layer.qkv, layer.qkv_bias, ahead)
+        return self._normed_product(x, layer.attention_norm, layer.qkv, layer.qkv_bias)
 
-    def after_attention(
-        self, x: Tensor, attended: Tensor, layer: Layer, next_weight: Tensor | None = None
-    ) -> Tensor:
+    def after_attention(self, x: Tensor, attended: Tensor, layer: Layer) -> Tensor:
         """May overwrite x."""
-        x = self._add_product(x, attended, layer.out, self.ahead(layer.gate_up, part=1))
-        ahead = self.ahead(layer.down)
-        hidden = self._normed_product(x, layer.mlp_norm, layer.gate_up, None, ahead, gated=True)
-        return self._add_product(x, hidden, layer.down, self.ahead(next_weight))
-
-    def ahead(self, weight: Tensor | None, part: int = 0) -> Tensor | None:
-        """What an earlier launch prefetches of it. Attention takes the first part of gate_up."""
-        if self._card is None or weight is None:
-            return None
-        rows = self._card.l2_bytes // L2_PARTS // weight[0].nbytes
-        return weight[part * rows :][:rows]
+        x = self._add_product(x, attended, layer.out)
+        hidden = self._normed_product(x, layer.mlp_norm, layer.gate_up, None, gated=True)
+        return self._add_product(x, hidden, layer.down)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._norm(x, weight, self._eps)
 
     def _normed_product(
-        self,
-        x: Tensor,
-        norm: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        ahead: Tensor | None,
-        gated: bool = False,
+        self, x: Tensor, norm: Tensor, weight: Tensor, bias: Tensor | None, gated: bool = False
     ) -> Tensor:
         outputs = len(weight) // (1 + gated)
         if self._fuses(x, outputs, normed=True, biased=bias is not None, gated=gated):
-            return linear.fused_linear(x, weight, norm, bias, None, self._eps, gated, True, ahead)
+            return linear.fused_linear(x, weight, norm, bias, None, self._eps, gated, overlap=True)
         y = F.linear(self.norm(x, norm), weight, bias)
         return self._swiglu(y) if gated else y
 
-    def _add_product(
-        self, x: Tensor, inputs: Tensor, weight: Tensor, ahead: Tensor | None
-    ) -> Tensor:
+    def _add_product(self, x: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
         if self._fuses(inputs, len(weight), residual=True):
-            return linear.fused_linear(inputs, weight, residual=x, overlap=True, ahead=ahead)
+            return linear.fused_linear(inputs, weight, residual=x, overlap=True)
         return x.addmm_(inputs, weight.T)
 
     def _fuses(self, x: Tensor, outputs: int, **fused: bool) -> bool:

@@ -44,13 +44,11 @@ class Step:
         x = self.look_up(decoder.embedding, self.rope, rows, lanes, rope)
 
         caches = zip(cache.prompt_keys, cache.prompt_values, cache.keys, cache.values, strict=True)
-        next_weights = [*(layer.qkv for layer in decoder.layers[1:]), decoder.head]
-        for layer, stored, next_weight in zip(decoder.layers, caches, next_weights, strict=True):
+        for layer, stored in zip(decoder.layers, caches, strict=True):
             qkv = products.before_attention(x, layer)
             norms = layer.query_norm, layer.key_norm, decoder.shape.norm_eps
-            ahead = products.ahead(layer.gate_up)
-            attended = self.attention(qkv, rope, rows, *stored, *norms, ahead)
-            x = products.after_attention(x, attended, layer, next_weight)
+            attended = self.attention(qkv, rope, rows, *stored, *norms)
+            x = products.after_attention(x, attended, layer)
         logits = F.linear(products.norm(x, decoder.final_norm), decoder.head)
 
         used = logits[:, : self.vocab_size]
