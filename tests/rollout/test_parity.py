@@ -1,4 +1,6 @@
-"""The sampler and the trainer score the same tokens by different kernels. They must agree."""
+"""The sampler's and the trainer's log-probs against fp32, on a real model."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +8,8 @@ import torch
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_model, load_tokenizer
-from drgrpo.rollout import Engine
-from drgrpo.train.update import Updater
+from drgrpo.train.losses import Objective
+from drgrpo.train.setup import engine_and_updater, weights_of
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = [
@@ -26,7 +28,7 @@ def logprobs(model, prompt, completion):
 
 
 @pytest.mark.gpu
-def test_the_gap_is_within_twice_that_of_transformers_bf16_to_its_fp32():
+def test_both_err_little_more_than_transformers_does_in_bf16():
     try:
         exact, tokenizer = load_model(MODEL), load_tokenizer(MODEL)
     except UserError as error:
@@ -34,12 +36,17 @@ def test_the_gap_is_within_twice_that_of_transformers_bf16_to_its_fp32():
     rounded = load_model(MODEL, dtype=torch.bfloat16)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    engine = Engine(exact)
+    weights = weights_of(exact, UpdateConfig(), exact.device)
+    engine, updater = engine_and_updater(weights, Objective(UpdateConfig()), len(tokenizer), 1.0)
     rollout = engine.generate(prompts, 8, 192)
 
     rows = [(prompts[i // 8], rollout.tokens[i, :n]) for i, n in enumerate(rollout.lengths)]
-    theirs = torch.cat([logprobs(rounded, *row) - logprobs(exact, *row) for row in rows]).abs()
-    updater = Updater(exact, UpdateConfig(), len(tokenizer), 1.0, engine.dtype)
-    ours = updater.step(prompts, rollout, (torch.arange(32.0) % 2).view(4, 8))["logprob_gap"]
-    print(f"{len(theirs)} tokens: sampler to trainer {ours:.4f}, bf16 to fp32 {theirs.mean():.4f}")
-    assert 0 < ours <= 2 * theirs.mean()
+    right, theirs = (torch.cat([logprobs(each, *row) for row in rows]) for each in (exact, rounded))
+    mask = torch.arange(rollout.tokens.shape[1], device="cuda") < rollout.lengths[:, None]
+    sampler, theirs = ((each - right).abs().mean() for each in (rollout.logprobs[mask], theirs))
+    scored_exactly = replace(rollout, logprobs=rollout.logprobs.masked_scatter(mask, right))
+    rewards = (torch.arange(32.0) % 2).view(4, 8)
+    trainer = updater.step(prompts, scored_exactly, rewards)["logprob_gap"]
+
+    print(f"{len(right)} tokens: sampler {sampler:.4f}, trainer {trainer:.4f}, bf16 {theirs:.4f}")
+    assert min(sampler, trainer) > 0 and max(sampler, trainer) <= 1.25 * theirs

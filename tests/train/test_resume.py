@@ -6,12 +6,11 @@ import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from drgrpo.errors import UserError
 from drgrpo.train.loop import Trainer
@@ -214,21 +213,12 @@ def test_a_newer_format_is_refused_and_kept(tiny_run, stop_at):
 
 
 @pytest.mark.gpu
-def test_a_gpu_run_resumes_with_its_weights_and_moments(tiny_run, stop_at):
+def test_a_gpu_run_resumes_bit_for_bit(tiny_run, stop_at, outputs, tmp_path_factory):
+    with chdir(unbroken := tmp_path_factory.mktemp("on_a_gpu")):
+        tiny_run(device="cuda")
     stop_at(3, device="cuda")
-    weights, moments = (
-        load_file(saved()[-1] / f"{name}.safetensors") for name in ("model", "optimizer")
-    )
-
-    def compare(trainer):
-        for name, weight in trainer.model.named_parameters():
-            assert torch.equal(weight.cpu(), weights[name])
-            for kind in ("step", "exp_avg", "exp_avg_sq"):
-                restored = trainer.updater.optimizer.state[weight][kind]
-                assert torch.equal(restored.cpu(), moments[f"{name}/{kind}"])
-
-    with before_step(4, compare) as begun:
+    with before_step(None, None) as begun:
         rows = tiny_run(device="cuda").metrics
     assert begun[0] == 4
-    assert [row["step"] for row in rows] == list(range(9))
+    assert outputs(Path()) == outputs(unbroken)
     assert all(row["logprob_gap"] < 0.05 for row in rows[1:])
