@@ -13,8 +13,8 @@ from torch import Tensor
 
 from drgrpo_kernels.training.launch import launch
 
-TILE_VALUES = 4096
-TILES_BACK, WARPS_BACK, STAGES_BACK = 8, 8, 3
+TILE_VALUES, WARP_VALUES = 2048, 512
+TILES_BACK, STAGES_BACK = 8, 3
 
 
 def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -25,7 +25,7 @@ def add_norm(x: Tensor, change: Tensor | None, weight: Tensor, eps: float) -> tu
         (-(-len(x) // rows),),
         (x, change, weight, total, normed, len(x), eps),
         (x.shape[1], rows, columns),
-        num_warps=8,
+        num_warps=rows * columns // WARP_VALUES,
     )
     return total, normed
 
@@ -41,7 +41,7 @@ def add_norm_backward(
         (blocks,),
         (d_normed, d_total, total, weight, dx, sums, count, eps),
         (width, rows, columns, TILES_BACK, STAGES_BACK),
-        num_warps=WARPS_BACK,
+        num_warps=rows * columns // WARP_VALUES,
     )
     return dx, sums
 

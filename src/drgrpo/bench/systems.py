@@ -10,7 +10,7 @@ ARTICLES = ("small",)  # the size at which the article made its findings
 # Workloads, each with the GiB of GPU memory to leave for it.
 GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
-STEP = {"small": 18, "wide": 30, "capped": 21, "tight": 15, "lora_3b": 21}
+STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21}
 KERNELS = {"small": 4, "wide": 12}
 VLLM = {"small": 12, "wide": 20, "ragged": 20}
 BATCH = {"small": 8, "wide": 16}
@@ -43,7 +43,7 @@ class System(NamedTuple):
 SYSTEMS = {
     "kernels": System(MICRO, "micro:kernels", KERNELS, KERNELS),
     "scaling": System(MICRO, "scaling:scaling", {"wide": 24}),
-    "shapes": System(MICRO, "shapes:shapes", {"shapes": 52}, ("shapes",)),
+    "shapes": System(MICRO, "shapes:shapes", {"shapes": 46}, ("shapes",)),
     "generate": System(BASELINE, "generate_systems:plain", short=ARTICLES),
     "generate_torch_compile": System(BASELINE, "generate_systems:torch_compile"),
     "generate_gpu_inputs": System(BASELINE, "generate_systems:gpu_inputs"),
@@ -57,6 +57,7 @@ SYSTEMS = {
         FUSED,
         "rollouts:portable",
         {"small": 4, "wide": 10},
+        ("small", "wide"),
         environment={"DRGRPO_ARCHITECTURE": PORTABLE},
     ),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
