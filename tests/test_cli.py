@@ -40,10 +40,16 @@ def test_planning_and_running_a_stage_import_nothing_heavy():
         (["train"], "train needs prepare_data"),
         (["prepare_data", "data=./absent.csv"], "absent.csv"),
         (["time", "warp_drive", "run=r"], "no system 'warp_drive'"),
+        (["reproduce", "=3"], "unknown setting"),
+        (["config", "--configfile", "on.yaml"], "update.kl=True: this is not a switch"),
+        (["train", "run=file"], "Not a directory"),
         (["audit", "absent"], "neither a folder nor a run"),
     ],
 )
 def test_a_users_mistake_ends_with_one_line(drgrpo, arguments, message):
+    Path("on.yaml").write_text("update: {kl: on}")
+    Path("results").mkdir()
+    Path("results/file").touch()
     line = drgrpo(*arguments)
     assert line.startswith("drgrpo: ")
     assert message in line

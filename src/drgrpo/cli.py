@@ -1,7 +1,5 @@
 """The `drgrpo` command. It parses and dispatches; heavy imports wait for the command that runs."""
 
-import errno
-import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +13,7 @@ from drgrpo.config.load import from_arguments, load_config
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
 from drgrpo.stages.handover import run_snakemake
-from drgrpo.stages.logs import logging_to
+from drgrpo.stages.logs import in_one_line, logging_to
 from drgrpo.stages.remembered import with_remembered
 from drgrpo.stages.runs import COLUMNS, clean, find_run, list_runs
 from drgrpo.stages.table import STAGES
@@ -189,11 +187,5 @@ def keep(
 
 
 def main() -> None:
-    try:
+    with in_one_line():
         app()
-    except UserError as error:
-        sys.exit(f"drgrpo: {error}")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            raise
-        sys.exit(f"drgrpo: cannot use {error.filename or 'the disk'}: {error.strerror}")

@@ -1,5 +1,6 @@
 """Which stages a change makes out of date, and what a stage refuses to start from."""
 
+import json
 import pkgutil
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from drgrpo.records import fingerprint
 from drgrpo.records.outcome import Outcome
 from drgrpo.stages import checks, running
 from drgrpo.stages.changes import changes, settings
-from drgrpo.stages.remembered import with_remembered
+from drgrpo.stages.logs import last_mistake
+from drgrpo.stages.remembered import member_of, remembered, with_remembered
+from drgrpo.stages.runs import clean, list_runs
 from drgrpo.stages.table import FILES, SHAPE_NOTHING, STAGES
 
 LEARNING = {"train", "evaluate"}
@@ -136,10 +139,95 @@ def test_a_run_that_is_named_remembers_unless_the_command_describes_a_whole_one(
     assert load_config(with_remembered({"run": "r", "model": "model"})).seed == 0
 
 
+@pytest.mark.parametrize(("rate", "with_lora"), [({}, 3e-5), ({"learning_rate": 0.01}, 0.01)])
+def test_switching_to_lora_changes_a_remembered_rate_only_if_it_was_the_default(
+    run, rate, with_lora
+):
+    run("prepare_data", update=rate)
+    config = load_config(with_remembered({"run": "r", "gpu": "A10G", "update.lora_rank": 2}))
+    assert config.update.learning_rate == with_lora
+
+
+def test_an_edit_of_the_runs_file_lasts_and_does_not_reach_the_run_that_it_replaces(run):
+    run("prepare_data", "train", kernels="torch", steps=4)
+    file = Path("results/r/config.yaml")
+    before = file.read_text()
+    file.write_text(before.replace("steps: 4", "steps: 6").replace("  seed: 0", "  seed: 2"))
+    running.run_stage(load_config(with_remembered({"run": "r", "seed": 9})), "prepare_data")
+    own = remembered(file.parent)
+    assert (own["steps"], own["dataset"]["seed"], own["seed"]) == (6, 2, 0)
+    assert Path("results/r/replaced/1/config.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("varied", "rate"),
+    [({"model": "smollm2"}, 3e-6), ({"update.lora_rank": 2}, 3e-6), ({"preset": "cpu"}, 2e-5)],
+)
+def test_a_sweeps_member_is_the_same_when_the_sweep_is_remembered(run, varied, rate):
+    run("prepare_data")
+    first, later = (
+        member_of(load_config(with_remembered(given)), given, varied | {"run": "r.seed0"})
+        for given in (BASE, {"run": "r"})
+    )
+    assert first == later
+    assert (first.update.learning_rate, first.data) == (rate, "problems.csv")
+
+
+def test_an_input_that_is_replaced_under_a_stage_outdates_it(run, monkeypatch):
+    def meanwhile(*_):
+        record = Path("results/r/train/record.json")
+        record.write_text(record.read_text() + "\n")
+        return Outcome()
+
+    run("prepare_data", "train", kernels="torch")
+    monkeypatch.setattr(running.pkgutil, "resolve_name", lambda name: meanwhile)
+    run("evaluate", kernels="torch")
+    assert outdated({"kernels": "torch"}) & DATA == {"evaluate"}
+
+
+def test_cleaning_leaves_the_data_of_a_model_that_has_not_been_replaced_yet(run):
+    run("prepare_data", "train", kernels="torch")
+    run("prepare_data", kernels="torch", **{"dataset.seed": 1})
+    assert next(clean(Path("results/r"))).startswith("Left results/r/replaced/1")
+    run("train", kernels="torch", **{"dataset.seed": 1})
+    assert [*clean(Path("results/r"))] == ["Removed results/r/replaced/1"]
+
+
+def test_an_adapters_base_is_watched_and_is_not_cleaned(run):
+    base, adapted = Path("results/a/replaced/1/train/model"), {"model": "lora", "kernels": "torch"}
+    base.mkdir(parents=True)
+    (base / "model.safetensors").write_text("weights")
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    run("prepare_data", "train", "evaluate", **adapted)
+    assert next(clean(Path("results/a"))).endswith("the run r starts from its model")
+    (base / "model.safetensors").write_text("other weights")
+    assert outdated(adapted) & DATA == LEARNING
+
+
+@pytest.mark.parametrize("row", ["{}", "[]", "{"])
+def test_a_damaged_run_hides_no_other(run, row):
+    run("prepare_data")
+    Path("results/odd/train").mkdir(parents=True)
+    Path("results/odd/train/metrics.jsonl").write_text(row)
+    assert [row[3] for row in list_runs()] == ["damaged: see drgrpo audit odd", "not trained"]
+
+
+def test_ctrl_c_is_a_stages_last_line(run, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(running.pkgutil, "resolve_name", lambda name: interrupted)
+    with pytest.raises(UserError, match="run the same command again"):
+        run("prepare_data")
+    assert last_mistake(Path("results/r/logs/prepare_data.log"), 0).startswith("Stopped")
+
+
 def test_a_running_stage_is_listed_and_cannot_be_started_again(run, monkeypatch):
     def start_again(*_):
         assert "already running in results/r" in drgrpo("prepare_data", "run=r", succeeds=False)
         assert "running" in drgrpo("runs")
+        assert "is running in results/r" in drgrpo("clean", "r", succeeds=False)
         return Outcome()
 
     monkeypatch.setattr(running.pkgutil, "resolve_name", lambda name: start_again)

@@ -138,3 +138,14 @@ def test_a_mistake_ends_with_one_line(tiny_task):
     output = snakemake(*TINY, "--config", "data=absent.csv", succeeds=False)
     assert output.splitlines()[-1].startswith("drgrpo: there is no file")
     assert "Error" not in output
+    targets = ("prepare_data", "time_baseline", "--keep-going")
+    output = snakemake(*targets, *TINY, "--config", "data=absent.csv", succeeds=False)
+    assert started(output)[-1] == "time_baseline"
+    assert output.splitlines()[-1].startswith("drgrpo: there is no file")
+
+
+def test_the_command_hands_over_a_file_that_snakemake_cannot_read_and_starts_afresh(finished):
+    Path("wide.yaml").write_text("bench: {repeats: 2}", "utf-16")
+    drgrpo("time_baseline", "--upstream", "--configfile", "wide.yaml", "run=1.10")
+    config = read_record(finished / "time_baseline").config
+    assert (config["bench"]["repeats"], config["data"]) == (2, "generated")

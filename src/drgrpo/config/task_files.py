@@ -1,8 +1,10 @@
 """The local files that a task is read from, so that editing one reruns what depends on it."""
 
 import ast
+import json
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from drgrpo.config.data import GENERATED
@@ -32,6 +34,14 @@ def data_files(data: str) -> list[Path]:
         and not (file.suffix == ".gz" and file.with_suffix("").exists())  # an unpacked copy
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
+
+
+def model_folders(model: str) -> list[Path]:
+    """Where a local model's files are: for an adapter, also in its base's folder."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # loading the model explains these
+        adapter = json.loads(Path(model, "adapter_config.json").read_bytes())
+        return [Path(model), Path(adapter["base_model_name_or_path"])]
+    return [Path(model)]
 
 
 def reward_files(reward: RewardConfig) -> list[Path]:

@@ -1,7 +1,7 @@
 """Settings of the update: the objective, the optimiser and what is trained."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -37,6 +37,13 @@ class UpdateConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     lora_rank: Annotated[int, Field(gt=0, le=1024)] | None = None
     lora_alpha: PositiveFloat = 32.0
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_switch(cls, value: Any) -> Any:
+        if value is True:  # or `kl: on` would be a weight of 1
+            raise ValueError("this is not a switch, so give it a value")
+        return value
 
     @field_validator("loss", "advantage")
     @classmethod

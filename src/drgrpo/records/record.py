@@ -73,15 +73,16 @@ def write_record(
     code: provenance.Code | None = None,
     fingerprints: Mapping[str, str] | None = None,
     folder: Path | None = None,
+    hashed_inputs: tuple[dict[str, str], dict[str, str]] | None = None,
 ) -> Record:
     """Call it last: it hashes every file that is in the stage's folder by then.
 
-    Describe `code` before a long stage starts, as the checkout may change while it runs.
+    Describe `code` and hash the inputs before a long stage starts, as they may change meanwhile.
     """
     folder = folder or config.folder(stage)
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
-    inside, outside = hash_inputs(inputs, config.run_folder)
+    inside, outside = hashed_inputs or hash_inputs(inputs, config.run_folder)
     revision = None
     if stage in LOADS_THE_MODEL:
         revision = provenance.model_revision(config.model, config.model_revision)

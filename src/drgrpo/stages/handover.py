@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from drgrpo.config.load import from_arguments, to_arguments
+from drgrpo.config.load import from_arguments, load_config, to_arguments
 from drgrpo.errors import UserError
 from drgrpo.records.fingerprint import PACKAGE
 
@@ -14,11 +14,13 @@ from drgrpo.records.fingerprint import PACKAGE
 def run_snakemake(target: str, pairs: Sequence[str], files: Sequence[Path]) -> NoReturn:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("--upstream does not work under torchrun: run the earlier stages first")
-    from_arguments(pairs, files)  # names a fault in a file before Snakemake trips over it
+    # Snakemake gets no file, as it trips over some that we read. A preset also starts afresh.
+    given = from_arguments(pairs, files)
+    preset = load_config(given).preset
+    given |= {"preset": preset} if files else {}
     # A wheel holds the workflow inside the package, and a checkout at its top.
     in_wheel, in_checkout = PACKAGE / "dag", PACKAGE.parents[1]
     snakefile = (in_wheel if in_wheel.exists() else in_checkout) / "Snakefile"
     command = [sys.executable, "-P", "-m", "snakemake", target, "--snakefile", str(snakefile)]
     command += ["--cores", os.environ.get("OMP_NUM_THREADS") or "all"]
-    command += ["--configfile", *map(str, files)] if files else []
-    os.execv(sys.executable, [*command, "--config", *to_arguments(from_arguments(pairs))])
+    os.execv(sys.executable, [*command, "--config", *to_arguments(given)])

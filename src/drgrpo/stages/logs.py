@@ -1,7 +1,9 @@
 """A stage's messages go to the terminal and to its log file."""
 
+import errno
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from drgrpo.errors import UserError
 from drgrpo.progress import console
 
 PACKAGES = ("drgrpo", "drgrpo_kernels")
+UNUSABLE = ("ENOSPC", "EDQUOT", "EACCES", "EROFS", "ENOTDIR", "EEXIST", "ENAMETOOLONG")
 
 
 class ConsoleHandler(logging.Handler):
@@ -18,6 +21,19 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a closed terminal must not end a run
             console.out(self.format(record), highlight=False)
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """Ends the program with a user's mistake, or with a path that cannot be used."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"drgrpo: {error}")
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in UNUSABLE:
+            raise
+        sys.exit(f"drgrpo: cannot use {error.filename or 'the disk'}: {error.strerror}")
 
 
 def last_mistake(path: Path, since: float) -> str | None:
@@ -43,7 +59,10 @@ def logging_to(path: Path) -> Iterator[None]:
         logging.getLogger(name).addHandler(handler)
     logging.captureWarnings(True)
     try:
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise UserError("Stopped: run the same command again to carry on.") from None
     except BaseException as error:
         # To the file alone: the command line reports it on the terminal.
         trace = None if isinstance(error, UserError) else (type(error), error, error.__traceback__)

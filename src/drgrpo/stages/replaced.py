@@ -13,6 +13,7 @@ from pathlib import Path
 from drgrpo.config import Config
 from drgrpo.records.files import locked
 from drgrpo.records.record import RECORD
+from drgrpo.stages.remembered import remember, stated
 
 REPLACED = "replaced"
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ def keep(folder: Path) -> Path:
             shutil.rmtree(draft, ignore_errors=True)
             for stage in filter(holds_a_result, run_folder.glob("[!.]*")):
                 link_tree(stage, draft / stage.name)
-            for settings in run_folder.glob("config.yaml"):
-                shutil.copy(settings, draft)
+            if config := stated(run_folder):  # not copied, as it may have been edited since
+                remember(config, draft)
             draft.rename(kept)
     return kept
 

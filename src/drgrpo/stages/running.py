@@ -13,7 +13,7 @@ from drgrpo.config import Config
 from drgrpo.records.files import locked
 from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.records.provenance import describe_code
-from drgrpo.records.record import Record, read_record, write_record
+from drgrpo.records.record import Record, hash_inputs, read_record, write_record
 from drgrpo.stages import replaced
 from drgrpo.stages.changes import changes, fingerprints, input_records, settings
 from drgrpo.stages.checks import check_gpu, check_inputs
@@ -74,14 +74,15 @@ def _produce(config: Config, stage: str, work: Work, inputs: list[Path]) -> Reco
     if folder == home:
         remember(config)
     with track(config, stage) as tracker:
-        # Now, as the checkout and the user's files may change during a long stage.
+        # Now, as the checkout, the user's files and the inputs may change during a long stage.
         code, made_from = describe_code(), fingerprints(config, stage)
+        hashed = hash_inputs(inputs, config.run_folder)
         started = time.monotonic()
         outcome = work(folder, tracker)
         seconds = time.monotonic() - started
         shaping = settings(config, stage)
         record = write_record(
-            config, stage, outcome, inputs, seconds, shaping, code, made_from, folder
+            config, stage, outcome, inputs, seconds, shaping, code, made_from, folder, hashed
         )
         if folder != home:
             replaced.install(folder, home)

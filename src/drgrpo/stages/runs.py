@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from drgrpo.config.schema import RESULTS
+from drgrpo.config.task_files import model_folders
 from drgrpo.errors import UserError
 from drgrpo.evaluate.wording import in_words
-from drgrpo.records.files import is_locked, read_rows
-from drgrpo.records.record import Record, current_records
+from drgrpo.records.files import is_locked, read_rows, sha256
+from drgrpo.records.record import Record, current_records, finished_record
 from drgrpo.stages.remembered import remembered
 from drgrpo.stages.replaced import holds_a_result, kept_runs
 
@@ -34,7 +35,7 @@ def list_runs() -> Iterator[tuple[str, ...]]:
             name = str(folder.relative_to(RESULTS))
             try:
                 model, steps, state, scores = _describe(folder)
-            except (UserError, ValueError):  # one damaged run must not hide the others
+            except (ValueError, LookupError, TypeError, OSError):  # it must not hide the others
                 yield name, "", "", f"damaged: see drgrpo audit {name}", ""
                 continue
             yield name, model, steps, state, "".join(scores[:1])
@@ -42,14 +43,32 @@ def list_runs() -> Iterator[tuple[str, ...]]:
 
 
 def clean(run_folder: Path) -> Iterator[str]:
-    """Removes the run's replaced versions, but none that a run starts from."""
-    starts = {run.name: Path(remembered(run).get("model", "")).resolve() for run in _run_folders()}
+    """Removes the run's replaced versions, but none that a run still needs."""
+    if _is_running(run_folder):
+        raise UserError(f"a stage is running in {run_folder}: wait for it, or stop it")
+    starts = {
+        folder.resolve(): run.name
+        for run in _run_folders()
+        for folder in model_folders(str(remembered(run).get("model", "")))
+    }
+    read = train.inputs if (train := finished_record(run_folder / "train")) else {}
     for kept in kept_runs(run_folder):
-        if users := [run for run, model in starts.items() if model.is_relative_to(kept.resolve())]:
+        if users := [run for model, run in starts.items() if model.is_relative_to(kept.resolve())]:
             yield f"Left {kept}: the run {users[0]} starts from its model"
+        elif _holds(kept, read) and not _holds(run_folder, read):
+            yield f"Left {kept}: it holds what the run's model was trained from"
         else:
             shutil.rmtree(kept)
             yield f"Removed {kept}"
+
+
+def _holds(run_folder: Path, hashes: dict[str, str]) -> bool:
+    files = {run_folder / name: value for name, value in hashes.items()}
+    return all(file.exists() and sha256(file) == value for file, value in files.items())
+
+
+def _is_running(run_folder: Path) -> bool:
+    return any(map(is_locked, run_folder.glob("logs/.*.lock")))
 
 
 def _run_folders() -> list[Path]:
@@ -60,7 +79,7 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
     settings, records = remembered(folder), current_records(folder)
     metrics = read_rows(folder / "train" / "metrics.jsonl")
     steps = str(metrics[-1]["step"] if metrics else 0)
-    if any(map(is_locked, folder.glob("logs/.*.lock"))):
+    if _is_running(folder):
         state = "running"
     elif holds_a_result(folder / "train"):
         state = "finished" if "evaluate" in records else "trained"
@@ -68,7 +87,7 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
         state = "stopped" if metrics else "not trained"
     if not holds_a_result(folder / "train") and "steps" in settings:
         steps += f" of {settings['steps']}"
-    return settings.get("model", ""), steps, state, _scores(records, metrics)
+    return str(settings.get("model", "")), steps, state, _scores(records, metrics)
 
 
 def _scores(records: dict[str, Record], metrics: list[dict[str, float]]) -> list[str]:

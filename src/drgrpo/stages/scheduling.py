@@ -10,8 +10,6 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +21,12 @@ from drgrpo.bench.due import announce
 from drgrpo.config import Config
 from drgrpo.config.load import beyond_preset, from_arguments, load_config, merge, to_arguments
 from drgrpo.config.sweep import variants
-from drgrpo.errors import UserError
 from drgrpo.records.record import RECORD
 from drgrpo.report.summary import summary
 from drgrpo.stages.apptainer import apptainer_environment
 from drgrpo.stages.changes import changes
-from drgrpo.stages.logs import last_mistake
-from drgrpo.stages.remembered import with_remembered
+from drgrpo.stages.logs import in_one_line, last_mistake
+from drgrpo.stages.remembered import member_of, with_remembered
 from drgrpo.stages.replaced import starting_from_a_kept_model
 from drgrpo.stages.table import STAGES
 
@@ -46,18 +43,15 @@ class Runs(dict[str, Config]):
         self.targets: set[str] = set()
         # Read again as they were typed: Snakemake has made `run=1.10` the number 1.1.
         files = list(map(Path, workflow.config_settings.configfiles or ()))
-        with _in_one_line():
+        with in_one_line():
             self._given = merge(
                 config, from_arguments(workflow.config_settings.config_args or (), files)
             )
             self._afresh = bool(files)
-            overrides = with_remembered(self._given, self._afresh)
-            self.main = starting_from_a_kept_model(load_config(overrides))
+            self.main = self._load(self._given)
             self[self.main.run] = self.main
             for member in (*variants(self.main, "sweep"), *variants(self.main, "ablation")):
-                self[member.run] = load_config(
-                    with_remembered(merge(overrides, member.overrides), afresh=True)
-                )
+                self[member.run] = member_of(self.main, self._given, member.overrides)
             if "APPTAINER" in {way.name for way in workflow.deployment_settings.deployment_method}:
                 os.environ.update(
                     apptainer_environment([*self.values()], Path(workflow.basedir).absolute())
@@ -68,9 +62,8 @@ class Runs(dict[str, Config]):
         self._snakemakes_prepare, workflow._prepare_dag = workflow._prepare_dag, self._prepare
 
     def __missing__(self, run: str) -> Config:
-        with _in_one_line():
-            config = load_config(with_remembered(self._given | {"run": run}, self._afresh))
-        return self.setdefault(run, starting_from_a_kept_model(config))
+        with in_one_line():
+            return self.setdefault(run, self._load(self._given | {"run": run}))
 
     def arguments(self, stage: str) -> Any:
         """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""
@@ -95,13 +88,17 @@ class Runs(dict[str, Config]):
                 handler.addFilter(self._is_shown)
 
     def failed(self) -> None:
-        if not self._workflow.local_exec:  # whose jobs printed to a file on another node
+        # A cluster's jobs printed to a file on another node, and later jobs bury the line.
+        if not self._workflow.local_exec or self._workflow.execution_settings.keep_going:
             print(*(f"drgrpo: {line}" for line in set(self._mistakes())), sep="\n", file=sys.stderr)
 
     def succeeded(self) -> None:
         logger.setLevel(logging.WARNING)
         made = {job.wildcards.run for job in self._workflow.dag.targetjobs if job.wildcards}
         print(*(summary(self[run].run_folder) for run in made or [self.main.run]), sep="\n\n")
+
+    def _load(self, given: dict[str, Any]) -> Config:
+        return starting_from_a_kept_model(load_config(with_remembered(given, self._afresh)))
 
     def _is_shown(self, message: logging.LogRecord) -> bool:
         self._quiet |= message.levelno >= logging.ERROR and bool(self._mistakes())
@@ -136,14 +133,6 @@ class Runs(dict[str, Config]):
         persistence.restore_output = lambda path: True  # which spares it the clean-up
 
     def _changes(self, job: Any, file: object = None) -> ParamsChange:
-        with _in_one_line():
+        with in_one_line():
             names = changes(self[job.wildcards.run], job.name) if job.name in STAGES else []
         return ParamsChange(only_new=set(names), files=set(job.output) if names else set())
-
-
-@contextmanager
-def _in_one_line() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        sys.exit(f"drgrpo: {error}")

@@ -8,7 +8,7 @@ from drgrpo.bench.systems import entries
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.config.sweep import variants
-from drgrpo.config.task_files import data_files, objective_files, reward_files
+from drgrpo.config.task_files import data_files, model_folders, objective_files, reward_files
 from drgrpo.records.fingerprint import PACKAGE
 
 MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
@@ -50,7 +50,7 @@ class Stage:
 
 
 def _model_files(config: Config, start: str | tuple[str, ...] = "") -> list[Path]:
-    files = sorted(Path(config.model).glob("*"))
+    files = (file for folder in model_folders(config.model) for file in sorted(folder.glob("*")))
     return [file for file in files if file.suffix in MODEL_SUFFIXES and file.name.startswith(start)]
 
 
