@@ -21,16 +21,19 @@ def test_reproduce_runs_each_stage_once_and_ends_with_its_results(reproduced_onc
     assert sorted(started(output)) == sorted(records)
     assert {stage for stage in records if not records[stage].skipped} == {"prepare_data", *LEARNING}
     assert [path.name for path in Path("results").iterdir()] == ["1.10"]
-    assert [line.partition(":")[0] for line in output.splitlines()[-4:]] == [
+    assert [line.partition(":")[0] for line in output.splitlines()[-7:]] == [
         "The article's findings were not timed",
         "Test accuracy",
+        "Test reward",
+        "Test reward/answer",
+        "Test reward/low_ids",
         "Model",
         "Report",
     ]
     assert output.endswith("results/1.10/report/report.html\n")
     assert len(list(finished.rglob("*.wandb"))) == 1
     assert audit(finished) == []
-    assert re.search(r"^1.10 +model +4 +finished +test \d", drgrpo("runs"), re.MULTILINE)
+    assert re.search(r"^1.10 +model +4 +finished +test accuracy", drgrpo("runs"), re.MULTILINE)
 
 
 def test_a_finished_run_has_nothing_to_redo_however_it_is_named(finished):
