@@ -1,8 +1,9 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 
-from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.bench.workloads import qwen_shaped_config, shaped_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import default_budget
@@ -12,8 +13,10 @@ from drgrpo.train.budget import (
     RECOMPUTE_UNDER_TOKENS,
     Budget,
     bytes_per_token,
+    fixed_bytes,
     gpu_bytes,
     micro_batch_budget,
+    parameter_count,
 )
 
 QWEN = Shape.of(qwen_shaped_config())
@@ -34,6 +37,16 @@ def test_a_small_card_recomputes_long_passes_in_the_room_of_short_ones():
     assert tokens > 4096
     room = RECOMPUTE_UNDER_TOKENS * bytes_per_token(QWEN, 2, recompute=False)
     assert tokens * bytes_per_token(QWEN, 2, recompute=True) <= room
+
+
+@pytest.mark.parametrize("model", ["SmolLM2-360M", "Qwen2.5-0.5B"])
+@pytest.mark.parametrize("gib", [20, 22])
+def test_a_full_cache_and_a_full_micro_batch_leave_room_for_the_allocator(model, gib):
+    architecture, config, card = shaped_config(model), UpdateConfig(), gib * 2**30
+    shape, count = Shape.of(architecture), parameter_count(architecture)
+    tokens, recompute, _ = micro_batch_budget(config, shape, count, 2, card)
+    activations = tokens * bytes_per_token(shape, 2, recompute)
+    assert fixed_bytes(config, shape, count, 2) + card / 4 + 1.25 * activations < card
 
 
 def test_the_reference_model_is_given_room():

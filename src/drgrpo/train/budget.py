@@ -16,6 +16,8 @@ MOST_TOKENS = 24576  # longer passes are no faster
 CHUNK_TOKENS = (2048, 8192)  # the head's on a GPU, from a small card to a large one
 PLAIN_CHUNK_TOKENS = 256  # without our kernel, logits have several fp32 copies
 SUGGESTED_RANK = 16
+# Of the free memory. Micro-batches differ in size, so the allocator's blocks never fit them exactly.
+ACTIVATIONS_SHARE = 0.75
 
 
 class Budget(NamedTuple):
@@ -36,8 +38,9 @@ def micro_batch_budget(
     if gpu_bytes is None:
         return Budget(config.micro_batch_tokens or FEWEST_TOKENS)
     kept = bytes_per_token(shape, value_bytes, recompute=False)
-    spare = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE)
-    spare = max(spare - fixed_bytes(config, shape, parameters, value_bytes), FEWEST_TOKENS * kept)
+    fixed = fixed_bytes(config, shape, parameters, value_bytes)
+    free = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE) - fixed
+    spare = max(free * ACTIVATIONS_SHARE, FEWEST_TOKENS * kept)
     # Whatever the setting, so that lowering it never needs more memory.
     recompute = spare < RECOMPUTE_UNDER_TOKENS * kept
     fitting = int(spare / bytes_per_token(shape, value_bytes, recompute))
