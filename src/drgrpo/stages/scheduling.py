@@ -134,5 +134,6 @@ class Runs(dict[str, Config]):
 
     def _changes(self, job: Any, file: object = None) -> ParamsChange:
         with in_one_line():
-            names = changes(self[job.wildcards.run], job.name) if job.name in STAGES else []
+            has_run = job.name in STAGES and any(map(os.path.exists, job.output))
+            names = changes(self[job.wildcards.run], job.name) if has_run else []
         return ParamsChange(only_new=set(names), files=set(job.output) if names else set())

@@ -16,7 +16,7 @@ MOST_TOKENS = 24576  # longer passes are no faster
 CHUNK_TOKENS = (2048, 8192)  # the head's on a GPU, from a small card to a large one
 PLAIN_CHUNK_TOKENS = 256  # without our kernel, logits have several fp32 copies
 SUGGESTED_RANK = 16
-# Of the free memory. Micro-batches differ in size, so the allocator's blocks never fit them exactly.
+# Of the free memory. Micro-batches differ in size, so the allocator's blocks never quite fit them.
 ACTIVATIONS_SHARE = 0.75
 
 
