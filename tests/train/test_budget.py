@@ -39,10 +39,12 @@ def test_a_small_card_recomputes_long_passes_in_the_room_of_short_ones():
     assert tokens * bytes_per_token(QWEN, 2, recompute=True) <= room
 
 
-@pytest.mark.parametrize("model", ["SmolLM2-360M", "Qwen2.5-0.5B"])
+@pytest.mark.parametrize(
+    ("model", "rank"), [("SmolLM2-360M", None), ("Qwen2.5-0.5B", None), ("Qwen2.5-3B", 16)]
+)
 @pytest.mark.parametrize("gib", [20, 22])
-def test_a_full_cache_and_a_full_micro_batch_leave_room_for_the_allocator(model, gib):
-    architecture, config, card = shaped_config(model), UpdateConfig(), gib * 2**30
+def test_a_full_cache_and_a_full_micro_batch_leave_room_for_the_allocator(model, rank, gib):
+    architecture, config, card = shaped_config(model), UpdateConfig(lora_rank=rank), gib * 2**30
     shape, count = Shape.of(architecture), parameter_count(architecture)
     tokens, recompute, _ = micro_batch_budget(config, shape, count, 2, card)
     activations = tokens * bytes_per_token(shape, 2, recompute)

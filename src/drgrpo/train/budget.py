@@ -37,13 +37,13 @@ def micro_batch_budget(
     """The setting, or else what fits beside the weights and the engine's largest cache."""
     if gpu_bytes is None:
         return Budget(config.micro_batch_tokens or FEWEST_TOKENS)
-    kept = bytes_per_token(shape, value_bytes, recompute=False)
     fixed = fixed_bytes(config, shape, parameters, value_bytes)
-    free = gpu_bytes * (1 - DEFAULT_MEMORY_SHARE) - fixed
-    spare = max(free * ACTIVATIONS_SHARE, FEWEST_TOKENS * kept)
+    spare = (gpu_bytes * (1 - DEFAULT_MEMORY_SHARE) - fixed) * ACTIVATIONS_SHARE
     # Whatever the setting, so that lowering it never needs more memory.
-    recompute = spare < RECOMPUTE_UNDER_TOKENS * kept
-    fitting = int(spare / bytes_per_token(shape, value_bytes, recompute))
+    recompute = spare < RECOMPUTE_UNDER_TOKENS * bytes_per_token(
+        shape, value_bytes, recompute=False
+    )
+    fitting = max(FEWEST_TOKENS, int(spare / bytes_per_token(shape, value_bytes, recompute)))
     chunk = CHUNK_TOKENS[fitting > 1.25 * MOST_TOKENS and not recompute]
     addressable = 2**31 // shape.qkv_width  # attention's offsets are 32 bits
     tokens = min(config.micro_batch_tokens or min(fitting, MOST_TOKENS), addressable)
