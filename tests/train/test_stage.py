@@ -114,3 +114,22 @@ def test_a_time_limit_ends_the_run_with_a_validated_model(tiny_run):
 def test_minibatches_must_divide_the_prompts(tiny_run):
     with pytest.raises(UserError, match=r"rollout\.prompts is 4, but must be a multiple of 3"):
         tiny_run(**{"update.minibatches": 3})
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "factors"),
+    [
+        ("linear", 0, [1, 3 / 4, 2 / 4, 1 / 4]),
+        ("constant", 2, [1 / 3, 2 / 3, 1, 1]),
+        ("linear", 1, [1 / 2, 3 / 4, 2 / 4, 1 / 4]),
+    ],
+)
+def test_the_rate_warms_up_and_follows_its_schedule(
+    tiny_run, monkeypatch, schedule, warmup, factors
+):
+    rates = []
+    monkeypatch.setattr(
+        "torch.optim.AdamW.step", lambda optimizer: rates.append(optimizer.param_groups[0]["lr"])
+    )
+    tiny_run(steps=4, update={"learning_rate": 2, "schedule": schedule, "warmup_steps": warmup})
+    assert rates == pytest.approx([2 * factor for factor in factors])

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -25,6 +26,7 @@ class UpdateConfig(Section):
     advantage: str | None = None  # by default, that of the loss's paper
     learning_rate: PositiveFloat = 2e-6
     schedule: Literal["constant", "linear"] = "constant"
+    warmup_steps: NonNegativeInt = 0
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     epochs: Annotated[int, Field(gt=0, le=1000)] = 1
     minibatches: Annotated[int, Field(gt=0, le=65_536)] = 1

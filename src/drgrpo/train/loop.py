@@ -86,7 +86,7 @@ class Trainer:
         rewards = torch.tensor([row.reward for row in graded]).view(len(mine), -1)
         rewarded = time.perf_counter()
 
-        self.updater.schedule((step - 1) / self.config.steps)
+        self.updater.schedule(step, self.config.steps)
         metrics = self.updater.step(prompts, rollout, rewards)
 
         graded = ranks.gather(graded)

@@ -72,10 +72,12 @@ class Updater:
         self.head = Head(ops, vocab_size, temperature, chunk_tokens)
         self.forward: Callable[..., Pass] = partial(FusedPass, ops) if fused else AutogradPass
 
-    def schedule(self, progress: float) -> None:
-        """Sets the learning rate for a step that begins at this share of the run."""
-        factor = 1 - progress if self.config.schedule == "linear" else 1
-        self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * factor
+    def schedule(self, step: int, steps: int) -> None:
+        """Sets the learning rate for a step, counted from 1."""
+        config = self.config
+        falling = 1 - (step - 1) / steps if config.schedule == "linear" else 1
+        rising = min(1, step / (config.warmup_steps + 1))
+        self.optimizer.param_groups[0]["lr"] = config.learning_rate * falling * rising
 
     @torch.no_grad()
     def step(
