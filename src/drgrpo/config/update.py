@@ -24,6 +24,7 @@ LORA_RATE_FACTOR = 10
 class UpdateConfig(Section):
     loss: str = "dr_grpo"
     advantage: str | None = None  # by default, that of the loss's paper
+    extremes: PositiveInt | None = None
     learning_rate: PositiveFloat = 2e-6
     schedule: Literal["constant", "linear"] = "constant"
     warmup_steps: NonNegativeInt = 0

@@ -15,6 +15,7 @@ from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.train import ranks
+from drgrpo.train.extremes import keep_extremes
 from drgrpo.train.grading import Grading
 from drgrpo.train.losses import Objective
 from drgrpo.train.metrics import Graded, mixed_groups, summarise
@@ -87,6 +88,7 @@ class Trainer:
         rewarded = time.perf_counter()
 
         self.updater.schedule(step, self.config.steps)
+        rollout, rewards = keep_extremes(rollout, rewards, self.config.update.extremes)
         metrics = self.updater.step(prompts, rollout, rewards)
 
         graded = ranks.gather(graded)

@@ -1,0 +1,23 @@
+"""Narrows each group to its best and worst completions, as in PODS.
+
+Sampling a token costs less than training on it, and a group's extremes carry most of its signal.
+"""
+
+import torch
+from torch import Tensor
+
+from drgrpo.rollout import Rollout
+
+
+def keep_extremes(rollout: Rollout, rewards: Tensor, count: int | None) -> tuple[Rollout, Tensor]:
+    """rewards[B, G] -> [B, 2·count], with their rows. Ties go by place, never by length."""
+    prompts, group_size = rewards.shape
+    if count is None or 2 * count >= group_size:
+        return rollout, rewards
+    ranked = rewards.argsort(dim=1, stable=True)  # NaN, which is no verdict, comes last
+    judged = (~rewards.isnan()).sum(dim=1, keepdim=True).clamp(min=2 * count)
+    best = ranked.gather(1, judged - count + torch.arange(count))
+    members = torch.cat([ranked[:, :count], best], dim=1)
+    rows = (members + group_size * torch.arange(prompts)[:, None]).flatten()
+    kept = Rollout(**{name: table[rows] for name, table in vars(rollout).items()})
+    return kept, rewards.gather(1, members)
