@@ -1,8 +1,10 @@
 # Run `snakemake --cores 1 reproduce`, or name a stage or a file. See docs/workflow.md.
 
 from drgrpo.stages.scheduling import Runs
+from drgrpo.stages.terminal import Terminal
 
 runs = Runs(config, workflow)
+terminal = Terminal(workflow, runs.main.run)
 
 
 container: runs.main.container
@@ -30,12 +32,13 @@ include: "workflow/rules/reporting.smk"
 
 
 onstart:
-    runs.started()
+    runs.announce_timings()
+    terminal.started()
 
 
 onsuccess:
-    runs.succeeded()
+    terminal.succeeded()
 
 
 onerror:
-    runs.failed()
+    terminal.failed()

@@ -1,19 +1,15 @@
-"""What the rules need from us, and the four places where Snakemake is told more than it can see.
+"""What the rules need from us, and the three places where Snakemake is told more than it can see.
 
 1. A stage's name is a target, although its rule has a wildcard: it means the configured run.
 2. Whether a rule's params changed is read from the stage's record, not from .snakemake/.
 3. A stage replaces its own outputs, so Snakemake neither copies, restores nor deletes them.
-4. When a stage has named a user's mistake, that line is the last one.
 """
 
-import logging
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from snakemake.logging import logger
 from snakemake.persistence import ParamsChange
 from snakemake.settings.enums import RerunTrigger
 
@@ -22,10 +18,9 @@ from drgrpo.config import Config
 from drgrpo.config.load import beyond_preset, from_arguments, load_config, merge, to_arguments
 from drgrpo.config.sweep import variants
 from drgrpo.records.record import RECORD
-from drgrpo.report.summary import summary
 from drgrpo.stages.apptainer import apptainer_environment
 from drgrpo.stages.changes import changes
-from drgrpo.stages.logs import in_one_line, last_mistake
+from drgrpo.stages.logs import in_one_line
 from drgrpo.stages.remembered import member_of, with_remembered
 from drgrpo.stages.replaced import starting_from_a_kept_model
 from drgrpo.stages.table import STAGES
@@ -39,7 +34,7 @@ class Runs(dict[str, Config]):
     stages = frozenset(STAGES)
 
     def __init__(self, config: dict[str, Any], workflow: Any) -> None:
-        self._workflow, self._started, self._quiet = workflow, time.time(), False
+        self._workflow = workflow
         self.targets: set[str] = set()
         # Read again as they were typed: Snakemake has made `run=1.10` the number 1.1.
         files = list(map(Path, workflow.config_settings.configfiles or ()))
@@ -78,35 +73,14 @@ class Runs(dict[str, Config]):
     def gpus(self, wildcards: Any) -> int:
         return int(bool(self[wildcards.run].gpu))
 
-    def started(self) -> None:
+    def announce_timings(self) -> None:
         if self._workflow.local_exec:  # a cluster's stages run at once, on cards of their own
             jobs = self._workflow.dag.needrun_jobs()
             due = (job.name for job in jobs if job.wildcards.get("run") == self.main.run)
             announce(self.main, due)
-        for handler in logger.handlers:
-            if type(handler) is not logging.FileHandler:
-                handler.addFilter(self._is_shown)
-
-    def failed(self) -> None:
-        # A cluster's jobs printed to a file on another node, and later jobs bury the line.
-        if not self._workflow.local_exec or self._workflow.execution_settings.keep_going:
-            print(*(f"drgrpo: {line}" for line in set(self._mistakes())), sep="\n", file=sys.stderr)
-
-    def succeeded(self) -> None:
-        logger.setLevel(logging.WARNING)
-        made = {job.wildcards.run for job in self._workflow.dag.targetjobs if job.wildcards}
-        print(*(summary(self[run].run_folder) for run in made or [self.main.run]), sep="\n\n")
 
     def _load(self, given: dict[str, Any]) -> Config:
         return starting_from_a_kept_model(load_config(with_remembered(given, self._afresh)))
-
-    def _is_shown(self, message: logging.LogRecord) -> bool:
-        self._quiet |= message.levelno >= logging.ERROR and bool(self._mistakes())
-        return not self._quiet
-
-    def _mistakes(self) -> list[str]:
-        logs = (file for config in self.values() for file in config.folder("logs").glob("*.log"))
-        return [*filter(None, (last_mistake(file, self._started) for file in logs))]
 
     def _prepare(self, forceall: bool, **options: Any) -> None:
         asked = self._workflow.dag_settings
