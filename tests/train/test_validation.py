@@ -58,6 +58,23 @@ def test_accuracy_is_over_the_problems_that_have_an_answer(fit, monkeypatch):
     assert (row["validation_accuracy"], row["validation_reward"]) == (0.5, 1.5)
 
 
+@pytest.mark.parametrize(("grading", "share"), [("lenient", 2 / 3), ("strict", 1 / 3)])
+def test_pass_at_k_is_the_share_of_problems_with_a_right_sample(fit, monkeypatch, grading, share):
+    samples = ["1", "#### 7", "7", "7", "1", "2", "7", "7"]
+    monkeypatch.setattr(
+        "drgrpo.evaluate.sampling.completion_texts",
+        lambda rollout, _: samples[: len(rollout.tokens)],
+    )
+    problems = [*[{"question": "?", "answer": 7}] * 3, {"question": "?"}]
+    changes = {"steps": 0, "train.pass_at": 2, "reward.grading": grading}
+    assert fit(problems[:1], [], problems, **changes).metrics[0]["validation_pass_at_k"] == share
+
+
+def test_pass_at_k_changes_no_weight(tiny_run, unbroken, outputs):
+    tiny_run(**{"train.pass_at": 3})
+    assert outputs(Path())["weights"] == outputs(unbroken)["weights"]
+
+
 def test_a_function_gets_chats_and_the_step_as_in_training(fit):
     calls = []
 

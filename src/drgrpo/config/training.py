@@ -9,6 +9,7 @@ from drgrpo.config.section import Section
 MOST_ROWS = 65_536  # completions in a step
 MOST_TOKENS = 2**27  # their tokens at the cap: each takes some 40 bytes in a step's tables
 Tokens = Annotated[int, Field(gt=0, le=131_072)]
+Samples = Annotated[int, Field(gt=0, le=4096)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -34,6 +35,7 @@ class RolloutConfig(Section):
 
 class TrainConfig(Section):
     validate_every: PositiveInt = 25
+    pass_at: Samples | None = None
     checkpoint_every: PositiveInt = 100
     keep_checkpoints: PositiveInt = 2
     resume_after_upgrade: bool = False
@@ -44,5 +46,5 @@ class TrainConfig(Section):
 
 class EvaluationConfig(Section):
     max_new_tokens: Tokens = 512
-    pass_at: tuple[Annotated[int, Field(gt=0, le=4096)], ...] = ()
+    pass_at: tuple[Samples, ...] = ()
     pass_at_temperature: PositiveFloat = 1.0

@@ -53,19 +53,25 @@ def answer(
 
 
 def sample(
-    engine: Engine, tokenizer: Any, problems: Sequence[Problem], config: Config
+    engine: Engine,
+    tokenizer: Any,
+    problems: Sequence[Problem],
+    config: Config,
+    count: int,
+    max_new_tokens: int,
+    temperature: float,
+    first_row: int = 0,
 ) -> list[list[str]]:
-    """For each problem, as many sampled completions as the largest k of pass@k."""
-    settings = config.evaluation
-    count = max(settings.pass_at)
+    """`count` completions of each problem, on the same random numbers for every model."""
     prompts = encode_prompts(problems, tokenizer, config.prompt)
     with progress("Sampling", len(prompts) * count) as advance:
         rollout = engine.generate(
             prompts,
             count,
-            settings.max_new_tokens,
-            temperature=settings.pass_at_temperature,
-            seed=config.seed,
+            max_new_tokens,
+            temperature,
+            config.seed,
+            first_row=first_row,
             on_progress=advance,
         )
     texts = completion_texts(rollout, tokenizer)

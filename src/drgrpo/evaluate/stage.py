@@ -89,6 +89,8 @@ def _answer(
     cap, step = settings.max_new_tokens, config.steps
     rows = answer(engine, tokenizer, problems, config, cap, rewards, step)
     if settings.pass_at and any(problem.answer for problem in problems):
-        for row, samples in zip(rows, sample(engine, tokenizer, problems, config), strict=True):
+        count, temperature = max(settings.pass_at), settings.pass_at_temperature
+        sampled = sample(engine, tokenizer, problems, config, count, cap, temperature)
+        for row, samples in zip(rows, sampled, strict=True):
             row |= {"pass_at": list(settings.pass_at), "samples": samples}
     return rows

@@ -79,6 +79,8 @@ def _measures(
             "test_strict": scores["after"]["strict"]["accuracy"],
             "test_gain_lenient": scores["gain"]["lenient"]["points"],
         }
+    if (share := last("validation_pass_at_k", 100)) is not None:
+        measures["validation_pass_at_k"] = share
     for name, means in scores.get("rewards", {}).items():
         measures[f"validation_{name}"] = last(f"validation_{name}")
         measures[f"test_{name}"] = means.get("after", {}).get("mean")
