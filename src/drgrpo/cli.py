@@ -135,11 +135,17 @@ def runs() -> None:
 
 
 @app.command()
-def compare(first: RunA, second: RunB) -> None:
+def compare(
+    first: RunA,
+    second: RunB,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw both runs against minutes here.")
+    ] = None,
+) -> None:
     """Show the settings in which two runs differ, and their paired difference on the test split."""
     from drgrpo.stages.compare import compare
 
-    print(*compare(find_run(first), find_run(second)), sep="\n")
+    print(*compare(find_run(first), find_run(second), plot), sep="\n")
 
 
 @app.command("clean")

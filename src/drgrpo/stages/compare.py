@@ -51,14 +51,23 @@ class Compared:
             raise UserError(f"{path} is damaged: see drgrpo audit {self.folder}")
         return rows
 
+    def curves(self) -> tuple[str, list[dict[str, Any]]]:
+        """The metrics, under a label with the card, since minutes depend on it."""
+        card = self.records["train"].hardware.gpu or "the CPU"
+        return f"{self.folder}, on {card}", read_rows(self.folder / "train" / "metrics.jsonl")
+
     @property
     def test_split(self) -> str | None:
         data = self.records.get("prepare_data")
         return data.outputs.get("test.jsonl") if data else None
 
 
-def compare(first: Path, second: Path) -> list[str]:
+def compare(first: Path, second: Path, plot: Path | None = None) -> list[str]:
     a, b = Compared(first), Compared(second)
+    if plot:
+        from drgrpo.report.minutes import plot_minutes
+
+        plot_minutes(dict(run.curves() for run in (a, b)), plot)
     differences = [f"  {line}" for line in _differences(a, b)]
     heading = "These differ, from A to B:" if differences else "Their settings are the same."
     return [f"A is {first}", f"B is {second}", heading, *differences, *_scores(a, b)]
