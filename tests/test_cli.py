@@ -56,10 +56,17 @@ def test_a_users_mistake_ends_with_one_line(drgrpo, arguments, message):
     assert "\n" not in line
 
 
-def test_the_printed_config_is_a_config_file(drgrpo, capsys):
-    assert drgrpo("config", "preset=article", "update.kl=0.5") == 0
-    printed = yaml.safe_load(capsys.readouterr().out)
-    assert load_config(printed) == load_config({"preset": "article", "update.kl": 0.5})
+@pytest.mark.parametrize("flags", [[], ["--explain"]])
+def test_the_printed_config_is_a_config_file(drgrpo, capsys, flags):
+    settings = {"preset": "article", "update.kl": 0.5, "prompt.system": "One.\n\n  # Two: é"}
+    Path("mine.yaml").write_text(yaml.safe_dump(settings))
+    assert drgrpo("config", "--configfile", "mine.yaml", *flags) == 0
+    assert load_config(yaml.safe_load(capsys.readouterr().out)) == load_config(settings)
+
+
+def test_a_setting_is_explained_on_the_line_above_it(drgrpo, capsys):
+    assert drgrpo("config", "--explain", "rollout.group_size=4") == 0
+    assert "  # Completions of each problem.\n  group_size: 4\n" in capsys.readouterr().out
 
 
 def test_the_version_needs_no_command(drgrpo, capsys):

@@ -10,6 +10,7 @@ import yaml
 
 from drgrpo.config import Config
 from drgrpo.config.load import from_arguments, load_config
+from drgrpo.config.printing import explained
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
 from drgrpo.stages.handover import run_snakemake
@@ -106,10 +107,17 @@ def time_systems(
 
 
 @app.command("config")
-def show_config(settings: Settings = None, files: ConfigFiles = None) -> None:
+def show_config(
+    settings: Settings = None,
+    files: ConfigFiles = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Say what each one means.")] = False,
+) -> None:
     """Print every setting, as a stage would see it."""
     config = _config(settings, files)
-    print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), end="")
+    if explain:
+        print("".join(explained(config)), end="")
+    else:
+        print(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), end="")
 
 
 @app.command()

@@ -12,13 +12,24 @@ Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo"]
 
 class BenchConfig(Section):
     workloads: tuple[WorkloadName, ...] = ("small", "wide")
+    """Any of small, wide, ragged, capped, tight, real, lora_3b and shapes."""
     ladder: Literal["short", "full"] = "short"
+    """`short`, or `full` for every system, and for scaling to ten times `wide`."""
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
+    """For compare_peers: any of vllm, trl, trl_vllm, trl_drgrpo and generate_batch."""
     vllm_python: str | None = None
+    """The Python that has vLLM, if not this one."""
     real_model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """The model of `real`. Change it only to name a local copy."""
     real_data: str = "openai/gsm8k"
+    """Its data, likewise."""
     repeats: PositiveInt = 5
+    """The most samples of a system."""
     repeat_seconds: PositiveFloat = 10.0
+    """The time after which no further sample starts."""
     parallel: PositiveInt = 8
+    """The most systems that warm up together. 1 gives kernel tuning a quiet GPU."""
     timeout_seconds: PositiveFloat = 900.0
+    """For a system's warm-up, and again for each of its turns."""
     traces: bool = False
+    """Writes SYSTEM-WORKLOAD.trace.json.gz, for Perfetto, of each profiled rollout."""

@@ -17,17 +17,29 @@ Size = Annotated[int, Field(gt=0, le=MAX_PROBLEMS)]
 
 class DatasetConfig(Section):
     revision: str | None = None
+    """A commit, tag or branch on the hub. Offline, only a commit can be checked."""
     subset: str | None = None
+    """A hub configuration (`main` for GSM8K), or a subfolder of a local folder."""
     question_column: str | None = None
+    """Found by its name unless set. `a.b` names a nested column."""
     answer_column: str | None = None
+    """Likewise."""
     header: bool = True
+    """False reads a CSV or TSV file as two columns: question, answer."""
     encoding: str | None = None
+    """A codec such as `cp1251`, for text that is neither Unicode nor Windows-1252."""
     decimal_mark: Literal[".", ","] | None = None
+    """`.` or `,`, for the answers of a CSV or TSV file. Inferred unless set."""
     validation_size: Size = 256
+    """Problems in a split that is generated or cut. A cut takes at most a tenth."""
     test_size: Size = 256
+    """Likewise."""
     seed: NonNegativeInt = 0
+    """Seeds the cut and the generator."""
     generated_train_size: Size = 2048
+    """Training problems with `data: generated`."""
     generated_largest_number: Annotated[int, Field(ge=3, le=10**6)] = 12
+    """Their operands run from 2 to this."""
 
     @field_validator("encoding")
     @classmethod
@@ -41,13 +53,19 @@ class DatasetConfig(Section):
 
 class PromptConfig(Section):
     system: str | None = None
+    """The system message, where a chat has none. Null leaves it to the chat template."""
     template: str = (
         "{question}\nThink step by step, then give the answer on a last line as: #### NUMBER"
     )
+    """The user's message. {question} and {extra.COLUMN} are filled in, and no other brace."""
     default_system: bool = True
+    """False drops the system turn that the chat template adds by itself."""
     chat: bool = True
+    """False skips the chat template. Turns are then joined by blank lines."""
     thinking: bool = False
+    """Qwen3's `enable_thinking`."""
     max_tokens: Annotated[int, Field(gt=0, le=2**20)] = 512
+    """A longer prompt, chat template included, is left out of every split."""
 
     @field_validator("template")
     @classmethod

@@ -42,9 +42,16 @@ class RewardFunction(Section):
 
 class RewardConfig(Section):
     correct: float = 1.0
+    """For a right answer. With this and `wrong_number` at 0, the built-in reward is off."""
     wrong_number: float = 0.0
+    """For a wrong answer that is a number."""
     cut_off: float | None = 0.0
+    """The whole reward of a completion that reaches the cap. Null scores it like any other."""
     grading: Literal["lenient", "strict"] = "lenient"
+    """`lenient` or `strict`: the grade that is rewarded and validated."""
     marker: Marker = "hashes"
+    """The strict format: `hashes` (####), `boxed` or `tags` (<answer>)."""
     checker: Checker = "builtin"
+    """`builtin`, or `math_verify` to compare formulas too."""
     functions: tuple[RewardFunction, ...] = ()
+    """Each is `file.py:name`, or has `function`, `weight` (1) and `messages` (false)."""

@@ -26,7 +26,9 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 class SweepConfig(Section):
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
+    """The values of `seed`."""
     settings: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    """Lists of values, by dotted key. `ablation` ignores them."""
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
@@ -37,15 +39,25 @@ class SweepConfig(Section):
 
 class Config(Section):
     preset: Literal["gpu", "cpu", "article"] = "gpu"
+    """The settings to start from: `gpu` where a card is visible, else `cpu`; or `article`."""
     run: str = "gpu"
+    """The folder under results/. By default, the preset's name."""
     model: str = "Qwen/Qwen2.5-0.5B-Instruct"
+    """A hub name, or the folder of a model or of a PEFT adapter."""
     model_revision: str | None = None
+    """A commit, tag or branch on the hub."""
     data: str = "openai/gsm8k"
+    """A hub name, a file, a folder, or `generated` for seeded one-step word problems."""
     steps: Annotated[int, Field(ge=0, le=10**7)] = 300
+    """Rollouts to train on. 0 only scores the model."""
     seed: Seed = 0
+    """Seeds the order of the problems and the sampling, not the splits."""
     kernels: Literal["cute", "torch"] = "cute"
+    """`cute`, or `torch` to run a GPU on the kernels' PyTorch references."""
     gpu: str | None = None
+    """The visible card. On a cluster, set it to any part of the compute nodes' card's name."""
     container: str = "containers/drgrpo.sif"
+    """The image for `--sdm apptainer`."""
 
     dataset: DatasetConfig = DatasetConfig()
     prompt: PromptConfig = PromptConfig()

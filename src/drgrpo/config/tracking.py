@@ -16,8 +16,11 @@ SETTINGS = {"project": "wandb.project", "entity": "wandb.entity"}
 
 class WandbConfig(Section):
     mode: Literal["auto", "offline", "disabled"] = "auto"
+    """`auto` is online if there is a key; `offline` or `disabled`. WANDB_MODE also works."""
     project: str = "drgrpo"
+    """WANDB_PROJECT overrides it, also when publishing."""
     entity: str | None = None
+    """The team. WANDB_ENTITY overrides it likewise."""
 
     @field_validator("project", "entity")
     @classmethod

@@ -15,12 +15,19 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 class RolloutConfig(Section):
     prompts: Annotated[int, Field(gt=0, le=MOST_ROWS)] = 32
+    """Problems in a step: a multiple of update.minibatches times the ranks."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 16
+    """Completions of each problem."""
     max_new_tokens: Tokens = 384
+    """The cap on a completion, in training and validation."""
     temperature: PositiveFloat = 1.0
+    """Of the sampler and the trainer alike."""
     top_k: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """Narrows the sampling. Log-probs stay those of the whole softmax, which is a slight bias."""
     top_p: Share = 1.0
+    """Likewise, after top_k. Alone it is slow, as it sorts the vocabulary for every token."""
     revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The largest share of a step for problems whose rewards were mixed at their last try."""
 
     @model_validator(mode="after")
     def _fits_a_step(self) -> Self:
@@ -35,16 +42,27 @@ class RolloutConfig(Section):
 
 class TrainConfig(Section):
     validate_every: PositiveInt = 25
+    """Steps between validations. Step 0 and the last are always validated."""
     pass_at: Samples | None = None
+    """Validation also draws this many samples at training's temperature, for pass@k."""
     checkpoint_every: PositiveInt = 100
+    """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2
+    """How many are kept. One more must fit on the disk while it is written."""
     resume_after_upgrade: bool = False
+    """Resumes a checkpoint that differs in drgrpo's code alone."""
     max_minutes: PositiveFloat | None = None
+    """Ends training normally after the first step that passes this time."""
     keep_best: bool = False
+    """Saves the best model by validation reward, or else accuracy. The later wins a tie."""
     further: bool = False
+    """Carries a finished run on to `steps`, instead of training from the start."""
 
 
 class EvaluationConfig(Section):
     max_new_tokens: Tokens = 512
+    """The cap on a completion of a test problem."""
     pass_at: tuple[Samples, ...] = ()
+    """Values of k, such as [1, 8], for unbiased, lenient pass@k. Rows keep the `samples`."""
     pass_at_temperature: PositiveFloat = 1.0
+    """Of those samples."""

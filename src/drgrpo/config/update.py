@@ -23,23 +23,41 @@ LORA_RATE_FACTOR = 10
 
 class UpdateConfig(Section):
     loss: str = "dr_grpo"
-    advantage: str | None = None  # by default, that of the loss's paper
+    """`dr_grpo`, `grpo`, `dapo`, `gspo`, `cispo`, or your own as `file.py:name`."""
+    advantage: str | None = None
+    """Divides reward − mean by `none`, `std` or `mean`; or your own. Null follows the loss."""
     extremes: PositiveInt | None = None
+    """Trains only on this many of each group's best completions, and as many of its worst."""
     learning_rate: PositiveFloat = 2e-6
+    """Of AdamW, with no weight decay. With LoRA, the default is ten times higher."""
     schedule: Literal["constant", "linear"] = "constant"
+    """`constant`, or `linear`, which falls evenly toward 0 over `steps`."""
     warmup_steps: NonNegativeInt = 0
+    """The first steps, over which the rate rises evenly to the schedule's."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Of AdamW."""
     epochs: Annotated[int, Field(gt=0, le=1000)] = 1
+    """Passes over each rollout."""
     minibatches: Annotated[int, Field(gt=0, le=65_536)] = 1
+    """Optimiser steps in each pass, each on its own groups."""
     clip: PositiveFloat = 0.2
+    """How far a token's probability ratio may move from 1 before it is clipped."""
     clip_high: PositiveFloat | None = None
+    """The same above 1, if it is to differ."""
     kl: NonNegativeFloat = 0.0
+    """The weight of the k3 KL penalty against the start model."""
     entropy_bonus: NonNegativeFloat = 0.0
+    """The weight of a token's mean entropy, subtracted from the loss."""
     gradient_clip: PositiveFloat = 1.0
+    """The largest gradient norm that is applied."""
     importance_cap: PositiveFloat | None = None
+    """Weights tokens by the trainer's probability over the sampler's, up to this."""
     micro_batch_tokens: PositiveInt | None = None
+    """The most in one pass, which changes only rounding. Null fits it to the card."""
     lora_rank: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """Trains adapters of this rank on every linear layer of the blocks."""
     lora_alpha: PositiveFloat = 32.0
+    """Adapters are scaled by this over the rank."""
 
     @field_validator("*", mode="before")
     @classmethod
