@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from drgrpo.bench import checks
-from drgrpo.bench.floors import Ceilings
 from drgrpo.bench.generate_systems import Generate
+from drgrpo.bench.result import Ceilings
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import SYSTEMS
 from drgrpo.bench.timing import Sample, Task, Timing

@@ -3,20 +3,25 @@ import shutil
 import sys
 import time
 from itertools import combinations
+from pathlib import Path
 from typing import get_args
 
 import pytest
 
 from drgrpo.bench import due, floors, ladder, processes, stages
-from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, selected
-from drgrpo.bench.timing import Result, Task, Timing
+from drgrpo.bench.result import Result
+from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, Pair, selected
+from drgrpo.bench.timing import Task, Timing
+from drgrpo.bench.waiting import MEASURING, Waiting
 from drgrpo.config import Config
 from drgrpo.config.bench import BenchConfig, Peer, WorkloadName
 from drgrpo.config.load import load_config
 from drgrpo.data.prepare import load_split, prepare_data
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_tokenizer
+from drgrpo.records import fingerprint
 from drgrpo.records.outcome import Figure
+from drgrpo.stages.table import STAGES
 
 EVERYTHING = BenchConfig(ladder="full", workloads=get_args(WorkloadName), peers=get_args(Peer))
 
@@ -28,7 +33,7 @@ def tiny_task(name="small", model=None):
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch, tmp_path, tiny_model_folder):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ladder, "why_not", lambda config, ours: None)
+    monkeypatch.setattr(ladder, "why_not", lambda: None)
     monkeypatch.setattr(
         ladder, "make_task", lambda _, name: tiny_task(name, str(tiny_model_folder))
     )
@@ -67,17 +72,18 @@ def test_without_a_gpu_a_stage_says_so(tmp_path, monkeypatch):
         assert stage(Config(), Config().folder("timed")).skipped == "there is no CUDA GPU"
 
 
-def test_a_system_runs_in_its_process_although_its_neighbour_fails(as_if_on_a_gpu, monkeypatch):
+def test_a_system_runs_in_its_process_although_its_neighbour_fails(
+    as_if_on_a_gpu, monkeypatch, tiny_model_folder
+):
     config = Config(bench=BenchConfig(repeats=2))
-    pairs = [("stock_graph", "small"), ("stock_graph", "wide")]
-    good, broken = ladder.make_timings(config, pairs)
-    broken.task.model = str(config.folder("train"))
     config.folder("train").mkdir(parents=True)
+    models = {"small": str(tiny_model_folder), "wide": str(config.folder("train"))}
+    monkeypatch.setattr(ladder, "make_task", lambda _, name: tiny_task(name, models[name]))
     with pytest.raises(UserError, match="stock_graph-wide: UserError: Cannot load the model"):
-        ladder.measure([broken, good], config.folder("rungs"))
+        stages.time_alone(config, ["stock_graph"])
 
     monkeypatch.setattr(processes, "Worker", None)  # the result that was kept is not measured again
-    monkeypatch.setattr(stages, "selected", lambda stage, settings: pairs[:1])
+    monkeypatch.setattr(stages, "selected", lambda stage, settings: [Pair("stock_graph", "small")])
     outcome = stages.time_baseline(
         Config(bench=BenchConfig(repeats=2, workloads=("small",))), Config().folder("time_baseline")
     )
@@ -156,9 +162,71 @@ def test_a_stage_takes_a_system_timed_alone_once(fake_processes):
 
 def test_a_waiting_result_from_other_code_is_not_used(fake_processes, monkeypatch):
     stages.time_alone(Config(), ["stock_graph"])
-    monkeypatch.setattr(ladder.fingerprint, "of_code", lambda *entries: "edited")
+    monkeypatch.setattr(fingerprint, "of_code", lambda *entries: "edited")
     stages.time_baseline(Config(), Config().folder("time_baseline"))
     assert fake_processes.timings.count("stock_graph-small") == 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "change"),
+    [
+        ("small", {"bench.repeats": 2}),
+        ("small", {"bench.repeat_seconds": 2}),
+        ("ragged", {"prompt.template": "Solve: {question}"}),
+        ("ragged", "results/gpu/train/model/model.safetensors"),
+        ("ragged", "results/gpu/prepare_data/validation.jsonl"),
+        ("real", {"bench.real_model": "someone/another"}),
+        ("real", "weights/model.safetensors"),
+        ("real", "problems.jsonl"),
+    ],
+)
+def test_a_waiting_result_is_not_used_once_its_workload_changes(fake_processes, workload, change):
+    given = {"preset": "gpu", "bench.real_model": "weights", "bench.real_data": "problems.jsonl"}
+    pair = Pair("drgrpo_trainer" if workload == "real" else "drgrpo", workload)
+    ladder.measure(load_config(given), [pair])
+    assert Waiting(load_config(given | {"seed": 1})).has(pair)
+    if isinstance(change, dict):
+        given |= change
+    else:
+        Path(change).parent.mkdir(parents=True, exist_ok=True)
+        Path(change).write_text("new")
+    assert not Waiting(load_config(given)).has(pair)
+
+
+def test_a_waiting_result_from_another_card_is_not_used(fake_processes, monkeypatch):
+    pair = Pair("drgrpo", "small")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    ladder.measure(Config(), [pair])
+    assert Waiting(Config()).has(pair)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert not Waiting(Config()).has(pair)
+
+
+def test_a_stages_hash_covers_the_measuring_code_that_it_imports_late():
+    measuring = ("ladder:make_task", "floors:measure_ceilings", "processes:run")
+    named = [f"drgrpo.bench.{name}" for name in measuring]
+    for entry in (MEASURING, *(STAGES[stage].function for stage in (*stages.TOGETHER, PEERS))):
+        assert fingerprint.of_code(entry) == fingerprint.of_code(entry, *named)
+
+
+TAKING = """
+import sys
+from drgrpo.bench import stages
+from drgrpo.config import Config
+
+config = Config.model_validate_json({config!r})
+for name in stages.TOGETHER:
+    print(len(getattr(stages, name)(config, config.folder(name)).figures))
+print(*{{"torch", "transformers"}} & set(sys.modules))
+"""
+
+
+def test_taking_waiting_results_imports_neither_torch_nor_transformers(fake_processes, python):
+    config = Config(bench=EVERYTHING)
+    pairs = [selected(stage, config.bench) for stage in stages.TOGETHER]
+    ladder.measure(config, [pair for own in pairs for pair in own])
+    printed = python(TAKING.format(config=config.model_dump_json())).stdout
+    assert printed.split() == [str(len(own)) for own in pairs]
 
 
 def run_as_snakemake_would(config, names):

@@ -1,26 +1,17 @@
 """The least time that a timing can take on this card: bytes over bandwidth, or FLOPs over rate."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from drgrpo.bench.result import Ceilings
 from drgrpo.bench.timer import graph_microseconds
 from drgrpo.bench.workloads import Workload
 from drgrpo.model.shape import Shape
 from drgrpo.records.outcome import Figure
 
 BF16_BYTES = 2
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bytes_per_second: float
-    flops_per_second: float
-
-    def seconds(self, moved_bytes: float = 0, flops: float = 0) -> float:
-        return max(moved_bytes / self.bytes_per_second, flops / self.flops_per_second)
 
 
 def measure_ceilings() -> Ceilings:

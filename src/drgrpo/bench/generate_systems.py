@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from transformers import StaticCache
 
+from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import measure
-from drgrpo.bench.timing import Result, Sample, Task, Timing, left_padded
+from drgrpo.bench.timing import Sample, Task, Timing, left_padded
 from drgrpo.integration import use_fused_attention
 from drgrpo.integration.generate import install
 from drgrpo_kernels import attention

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from drgrpo.bench.floors import Ceilings, attention_bytes
+from drgrpo.bench.floors import attention_bytes
+from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.rollouts import begin_profile
 from drgrpo.bench.step_profile import profile_step
 from drgrpo.bench.timer import graph_microseconds
-from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.timing import Timing
 from drgrpo.bench.workloads import WORKLOADS, Workload
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape

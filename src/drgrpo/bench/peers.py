@@ -7,8 +7,9 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from drgrpo.bench.floors import BF16_BYTES
+from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import measure
-from drgrpo.bench.timing import Result, Sample, Sampler, Timing
+from drgrpo.bench.timing import Sample, Sampler, Timing
 from drgrpo.model.shape import Shape
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from drgrpo import objective
 from drgrpo.bench.generate_systems import Generate
+from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import BRIEF
 from drgrpo.bench.steps import Phases, a_weight, clock, made_up_tokenizer, mixed_rewards, time_steps
-from drgrpo.bench.timing import Result, Timing, left_padded
+from drgrpo.bench.timing import Timing, left_padded
 
 
 def plain_step(timing: Timing) -> Result:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from drgrpo.bench import floors
+from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.steps import Steps, a_weight, clock
-from drgrpo.bench.timing import Result, Sample, Task, Timing
+from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.training import RolloutConfig
@@ -82,7 +83,7 @@ def drgrpo_trainer(timing: Timing) -> Result:
 
 
 def _floor(
-    shape: Shape, prompts: list[list[int]], lengths: Tensor, rewards: Tensor, card: floors.Ceilings
+    shape: Shape, prompts: list[list[int]], lengths: Tensor, rewards: Tensor, card: Ceilings
 ) -> dict[str, float]:
     """Seconds for the step that was taken. lengths and rewards are [B, G]."""
     sizes = torch.tensor([len(prompt) for prompt in prompts])

@@ -8,10 +8,11 @@ import torch
 
 from drgrpo.bench import checks
 from drgrpo.bench.floors import floor_figure, rollout_floor_ms
+from drgrpo.bench.result import Result
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import PORTABLE
 from drgrpo.bench.timer import wall_seconds
-from drgrpo.bench.timing import Result, Sample, Sampler, Timing
+from drgrpo.bench.timing import Sample, Sampler, Timing
 from drgrpo.bench.workloads import Workload
 from drgrpo.errors import UserError
 from drgrpo.integration.activity import Activity, gpu_activity

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from drgrpo.bench.result import Result
 from drgrpo.bench.timer import wall_seconds
-from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.timing import Timing
 from drgrpo.bench.workloads import WORKLOADS, Workload, random_prompts
 from drgrpo.rollout import Engine
 

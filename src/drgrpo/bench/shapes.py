@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from drgrpo.bench import checks
-from drgrpo.bench.floors import BF16_BYTES, Ceilings, decoding_seconds, matrix_weights
+from drgrpo.bench.floors import BF16_BYTES, decoding_seconds, matrix_weights
+from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.rollouts import begin_profile
 from drgrpo.bench.step_profile import profile_step
 from drgrpo.bench.timer import wall_seconds
-from drgrpo.bench.timing import Result, Sample, Task, Timing
+from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.bench.workloads import Workload, shaped_config
 from drgrpo.model.loading import default_device
 from drgrpo.model.shape import Shape

@@ -1,6 +1,7 @@
 """The four timing stages. Each system belongs to one of them.
 
-Their own process imports no model code, so that the systems' processes start at once.
+`ladder` brings in torch, so it is imported only to measure: a stage whose results are all waiting
+takes them and ends.
 """
 
 import logging
@@ -9,16 +10,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from drgrpo.bench import ladder
 from drgrpo.bench.due import still_due
-from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, selected
-from drgrpo.bench.timing import Result, Timing
+from drgrpo.bench.result import Result
+from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, Pair, selected
+from drgrpo.bench.waiting import Waiting
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
 
 TOGETHER = (MICRO, BASELINE, FUSED)
 THEIR_INPUTS = {"prepare_data", "verify_kernels", "train"}
+TRAINED = ("ragged", "real")  # the workloads whose weights are not random
 log = logging.getLogger(__name__)
 
 
@@ -40,6 +42,8 @@ def compare_peers(config: Config, folder: Path) -> Outcome:
 
 def time_alone(config: Config, names: Sequence[str]) -> None:
     """Measures and logs systems named SYSTEM or SYSTEM:WORKLOAD, for their stages to take."""
+    from drgrpo.bench import ladder
+
     pairs = []
     for name in names:
         system, _, workload = name.partition(":")
@@ -49,44 +53,52 @@ def time_alone(config: Config, names: Sequence[str]) -> None:
         wanted = [each for each in served if each in config.bench.workloads] or served[:1]
         if workload and workload not in served:
             raise UserError(f"{system} does not run {workload!r}: choose from {', '.join(served)}.")
-        if reason := _why_not(config, SYSTEMS[system].stage) or _absent(system, config):
+        stage = SYSTEMS[system].stage
+        if reason := ladder.why_not() or _no_kernels(config, stage) or _absent(system, config):
             raise UserError(f"Cannot time {system}: {reason}.")
-        pairs += [(system, each) for each in ([workload] if workload else wanted)]
-    timings = ladder.make_timings(config, list(dict.fromkeys(pairs)))
-    ladder.measure(timings, config.folder("rungs"), again=True)
+        pairs += [Pair(system, each) for each in ([workload] if workload else wanted)]
+    pairs = list(dict.fromkeys(pairs))
+    Waiting(config).results(pairs, ladder.measure(config, pairs))
 
 
 def _time(config: Config, stage: str, folder: Path) -> Outcome:
     folder.mkdir(parents=True, exist_ok=True)
-    if reason := _why_not(config, stage):
+    if reason := _no_kernels(config, stage):
         return Outcome(skipped=reason)
-    waiting, pairs = config.folder("rungs"), selected(stage, config.bench)
+    waiting, pairs = Waiting(config), selected(stage, config.bench)
     absent = {system: reason for system, _ in pairs if (reason := _absent(system, config))}
     for system, reason in absent.items():
         log.warning("Skipping %s: %s", system, reason)
-    timings = ladder.make_timings(config, [pair for pair in pairs if pair[0] not in absent])
-    results = ladder.measure(timings, waiting, besides=_coming(config, stage))
+    pairs = [pair for pair in pairs if pair.system not in absent]
 
-    for timing in timings:
-        (waiting / f"{timing.name}.key").unlink()
-        for file in waiting.glob(f"{timing.name}.*"):
-            file.replace(folder / file.name)
+    errors = {}
+    if missing := [pair for pair in pairs if not waiting.has(pair)]:
+        from drgrpo.bench import ladder
+
+        if reason := ladder.why_not():
+            return Outcome(skipped=reason)
+        missing += [pair for pair in _coming(config, stage) if not waiting.has(pair)]
+        errors = ladder.measure(config, missing)
+    results = waiting.results(pairs, errors)
+    for pair in pairs:
+        waiting.move(pair, folder)
+
     details = _tables(results)
     if stage != MICRO:
         details["skipped_peers"] = absent
-        details["weights"] = {t.task.name: "trained" if t.task.model else "random" for t in timings}
+        details["weights"] = {name: "trained" if name in TRAINED else "random" for _, name in pairs}
     if results:
         details["ceilings"] = results[0].model_dump()["ceilings"]
     return Outcome(figures=[f for result in results for f in result.figures], details=details)
 
 
-def _coming(config: Config, stage: str) -> list[Timing]:
-    """The timings of the stages that Snakemake runs next. Warming them along costs little."""
+def _coming(config: Config, stage: str) -> list[Pair]:
+    """What the stages that Snakemake runs next will time. Warming it along costs little."""
     due = still_due(config)
     if stage not in TOGETHER or due & THEIR_INPUTS:
         return []
-    others = [each for each in TOGETHER if each in due - {stage} and not _why_not(config, each)]
-    return ladder.make_timings(config, [p for each in others for p in selected(each, config.bench)])
+    others = [each for each in TOGETHER if each in due - {stage} and not _no_kernels(config, each)]
+    return [pair for each in others for pair in selected(each, config.bench)]
 
 
 def _tables(results: Sequence[Result]) -> dict[str, Any]:
@@ -101,8 +113,10 @@ def _tables(results: Sequence[Result]) -> dict[str, Any]:
     return tables
 
 
-def _why_not(config: Config, stage: str) -> str | None:
-    return ladder.why_not(config, ours=stage in (MICRO, FUSED))
+def _no_kernels(config: Config, stage: str) -> str | None:
+    if stage in (MICRO, FUSED) and config.kernels != "cute":
+        return "kernels=torch leaves no kernel to time"
+    return None
 
 
 def _absent(system: str, config: Config) -> str | None:

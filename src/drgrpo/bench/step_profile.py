@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from drgrpo.bench.floors import BF16_BYTES, Ceilings, attention_bytes, matrix_weights
+from drgrpo.bench.floors import BF16_BYTES, attention_bytes, matrix_weights
+from drgrpo.bench.result import Ceilings
 from drgrpo.bench.workloads import Workload
 from drgrpo.model.shape import Shape
 

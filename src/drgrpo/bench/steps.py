@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from drgrpo.answers import is_correct
 from drgrpo.bench import checks
 from drgrpo.bench.floors import step_floors
-from drgrpo.bench.timing import Result, Sample, Task, Timing
+from drgrpo.bench.result import Result
+from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS
 from drgrpo.model.loading import default_device
 from drgrpo.records.outcome import Figure

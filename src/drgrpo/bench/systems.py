@@ -40,6 +40,15 @@ class System(NamedTuple):
     least_samples: int = 1
 
 
+class Pair(NamedTuple):
+    system: str
+    workload: str
+
+    @property
+    def name(self) -> str:
+        return self.system if self.system == self.workload else f"{self.system}-{self.workload}"
+
+
 SYSTEMS = {
     "kernels": System(MICRO, "micro:kernels", KERNELS, KERNELS),
     "scaling": System(MICRO, "scaling:scaling", {"wide": 24}),
@@ -79,11 +88,11 @@ def entries(stage: str) -> tuple[str, ...]:
     return tuple(f"drgrpo.bench.{function}" for function in ("worker:main", *own))
 
 
-def selected(stage: str, settings: BenchConfig) -> list[tuple[str, str]]:
-    """The stage's (system, workload) pairs. `article` is timed whenever `small` is."""
+def selected(stage: str, settings: BenchConfig) -> list[Pair]:
+    """What the stage times. `article` is timed whenever `small` is."""
     wanted = {*settings.workloads, *(["article"] if "small" in settings.workloads else [])}
     return [
-        (name, workload)
+        Pair(name, workload)
         for name, system in SYSTEMS.items()
         if system.stage == stage and (stage != PEERS or name in settings.peers)
         for workload in (system.workloads if settings.ladder == "full" else system.short)

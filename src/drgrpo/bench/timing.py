@@ -1,15 +1,16 @@
-"""What a system's process is given, and what it hands back."""
+"""What a system's process is given, and what its sampler returns."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from drgrpo.bench.floors import Ceilings
+from drgrpo.bench.result import Ceilings
+from drgrpo.bench.systems import Pair
 from drgrpo.bench.workloads import (
     ARCHITECTURES,
     USUAL_SHAPE,
@@ -20,7 +21,6 @@ from drgrpo.bench.workloads import (
 )
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
-from drgrpo.records.outcome import Figure
 
 # What follows a system's warm-up. It has the machine to itself, but for `check`.
 PHASES = ("time", "check", "profile")
@@ -97,48 +97,13 @@ class Timing(BaseModel):
 
     @property
     def name(self) -> str:
-        return self.system if self.system == self.task.name else f"{self.system}-{self.task.name}"
+        return Pair(self.system, self.task.name).name
 
     def wants_more(self, seconds: Sequence[float]) -> bool:
         """Given its samples so far. A slow system stops once it has used `repeat_seconds`."""
         settings = self.settings
         in_time = len(seconds) < settings.repeats and sum(seconds) < settings.repeat_seconds
         return in_time or len(seconds) < self.least_samples
-
-
-class Result(BaseModel):
-    """One system on one workload. Any fault makes its stage fail."""
-
-    format: Literal[1] = 1
-    figures: list[Figure] = []
-    explanation: dict[str, Any] | None = None
-    phases: dict[str, Any] | None = None
-    tables: dict[str, list[dict[str, Any]]] = {}  # further rows for its stage's record
-    note: str = ""  # for the log
-    checks: dict[str, Any] = {}
-    faults: list[str] = []
-    ceilings: Ceilings | None = None
-    startup_seconds: float = 0.0
-    seconds: dict[str, float] = {}  # of its imports, its warm-up and each phase
-
-    def summary(self) -> str:
-        parts = []
-        for figure in self.figures:
-            whose = "" if figure.system == self.figures[0].system else f"{figure.system} "
-            parts.append(f"{whose}{figure.measure} {figure.value:.3g} {figure.unit}")
-        if self.figures and (samples := self.figures[0].samples):
-            parts[0] += f" ({min(samples):.3g} to {max(samples):.3g})"
-        if self.phases:
-            shown = {name: it for name, it in self.phases.items() if isinstance(it, float)}
-            parts.append(", ".join(f"{name} {value:.3g}" for name, value in shown.items()))
-        if self.explanation:
-            parts.append(
-                "{kernel_launches:.1f} kernel and {graph_launches:.1f} graph launches a step, "
-                "GPU {gpu_busy:.0%} busy".format_map(self.explanation)
-            )
-            parts += [f"graph break: {reason}" for reason in self.explanation["graph_breaks"][:1]]
-        parts.append(", ".join(f"{phase} {spent:.1f} s" for phase, spent in self.seconds.items()))
-        return f"{'; '.join(parts)}\n{self.note}".rstrip()
 
 
 class Sample(NamedTuple):

@@ -11,8 +11,9 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from drgrpo.bench import real
+from drgrpo.bench.result import Result
 from drgrpo.bench.steps import Steps, a_weight, clock, made_up_tokenizer, mixed_rewards
-from drgrpo.bench.timing import Result, Sample, Task, Timing
+from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts

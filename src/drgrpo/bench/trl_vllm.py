@@ -8,7 +8,8 @@ import torch.distributed as dist
 from trl.generation import vllm_generation
 
 from drgrpo.bench.peers import vllm_settings
-from drgrpo.bench.timing import Result, Task, Timing
+from drgrpo.bench.result import Result
+from drgrpo.bench.timing import Task, Timing
 from drgrpo.bench.trl_step import Work, make_trainer, trl_step
 
 
