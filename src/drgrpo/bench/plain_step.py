@@ -9,7 +9,8 @@ from drgrpo import objective
 from drgrpo.bench.generate_systems import Generate
 from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import BRIEF
-from drgrpo.bench.steps import Phases, a_weight, clock, made_up_tokenizer, mixed_rewards, time_steps
+from drgrpo.bench.steps import Phases, a_weight, made_up_tokenizer, mixed_rewards, time_steps
+from drgrpo.bench.timer import clock
 from drgrpo.bench.timing import Timing, left_padded
 
 

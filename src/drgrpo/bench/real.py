@@ -7,7 +7,8 @@ from torch import Tensor
 
 from drgrpo.bench import floors
 from drgrpo.bench.result import Ceilings, Result
-from drgrpo.bench.steps import Steps, a_weight, clock
+from drgrpo.bench.steps import Steps, a_weight
+from drgrpo.bench.timer import clock
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig

@@ -11,7 +11,7 @@ from drgrpo.bench.floors import floor_figure, rollout_floor_ms
 from drgrpo.bench.result import Result
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import PORTABLE
-from drgrpo.bench.timer import wall_seconds
+from drgrpo.bench.timer import timed
 from drgrpo.bench.timing import Sample, Sampler, Timing
 from drgrpo.bench.workloads import Workload
 from drgrpo.errors import UserError
@@ -84,9 +84,9 @@ def measure(
     seconds: list[float] = []
     with watch_compiler() as later:
         while timing.wants_more(seconds):
-            seconds += wall_seconds(
-                lambda: samples.append(sampler(task.new_tokens, len(samples))), 1
-            )
+            sample, wall = timed(partial(sampler, task.new_tokens, len(samples)))
+            samples.append(sample)
+            seconds.append(wall)
     steps = [int(sample.lengths.max()) for sample in samples]
     per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
     figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)

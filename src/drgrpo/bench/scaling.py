@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from drgrpo.bench.result import Result
-from drgrpo.bench.timer import wall_seconds
+from drgrpo.bench.timer import timed
 from drgrpo.bench.timing import Timing
 from drgrpo.bench.workloads import WORKLOADS, Workload, random_prompts
 from drgrpo.rollout import Engine
@@ -30,14 +30,8 @@ def _measure(model: Any, workload: Workload) -> dict[str, Any]:
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     engine, prompts = Engine(model), random_prompts(workload, model.config.vocab_size)
-    lengths = []
-
-    def roll_out() -> None:
-        rollout = engine.generate(
-            prompts, workload.group_size, workload.new_tokens, ignore_eos=True
-        )
-        lengths.append(rollout.lengths)
-
-    (seconds,) = wall_seconds(roll_out, 1)
+    request = prompts, workload.group_size, workload.new_tokens
+    rollout, seconds = timed(lambda: engine.generate(*request, ignore_eos=True))
     peak = (torch.cuda.max_memory_allocated() - held) / 2**30
-    return asdict(workload) | {"tokens": int(lengths[0].sum()), "seconds": seconds, "gib": peak}
+    tokens = int(rollout.lengths.sum())
+    return asdict(workload) | {"tokens": tokens, "seconds": seconds, "gib": peak}

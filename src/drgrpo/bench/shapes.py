@@ -13,7 +13,7 @@ from drgrpo.bench.floors import BF16_BYTES, decoding_seconds, matrix_weights
 from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.rollouts import begin_profile
 from drgrpo.bench.step_profile import profile_step
-from drgrpo.bench.timer import wall_seconds
+from drgrpo.bench.timer import timed
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.bench.workloads import Workload, shaped_config
 from drgrpo.model.loading import default_device
@@ -101,14 +101,15 @@ def _warm_engine(model: str, size: Workload) -> Callable[[], Rollout]:
 
 
 def _time(model: str, size: Workload, ceilings: Ceilings) -> tuple[dict[str, Any], Sample]:
-    roll_out, rollouts = _warm_engine(model, size), []
+    roll_out = _warm_engine(model, size)
     seconds: list[float] = []
     while sum(seconds) < CELL_SECONDS:
-        seconds += wall_seconds(lambda: rollouts.append(roll_out()), 1)
+        rollout, wall = timed(roll_out)
+        seconds.append(wall)
     samples = [1e3 * each / size.new_tokens for each in seconds]
     took, floor = statistics.median(samples), floor_ms(_shape(model), size, ceilings)
     row = {"model": model, "workload": size.name, "ms_per_step": took, "floor_ms": floor}
-    sample = Sample(rollouts[-1].tokens, rollouts[-1].lengths, rollouts[-1].logprobs)
+    sample = Sample(rollout.tokens, rollout.lengths, rollout.logprobs)
     return row | {"times_floor": took / floor, "samples": samples}, sample
 
 

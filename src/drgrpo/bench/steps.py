@@ -1,7 +1,7 @@
 """Times a whole training step: rollout, reward, scoring and update."""
 
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -14,6 +14,7 @@ from drgrpo.answers import is_correct
 from drgrpo.bench import checks
 from drgrpo.bench.floors import step_floors
 from drgrpo.bench.result import Result
+from drgrpo.bench.timer import clock, timed
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS
 from drgrpo.model.loading import default_device
@@ -82,9 +83,8 @@ def time_steps(
     """`step` is warm, and takes a seed."""
     steps = Steps(timing, system, weight)
     while timing.wants_more(steps.seconds):
-        started = clock()
-        phases = step(len(steps.seconds) + 1)
-        steps.add(clock() - started, phases)
+        phases, seconds = timed(partial(step, len(steps.seconds) + 1))
+        steps.add(seconds, phases)
     return steps.result()
 
 
@@ -154,9 +154,3 @@ def made_up_tokenizer(size: int) -> Any:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
     tokenizer.pad_token = "0"
     return tokenizer
-
-
-def clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()

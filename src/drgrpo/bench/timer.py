@@ -2,22 +2,25 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 REPLAYS_PER_SAMPLE = 10
+T = TypeVar("T")
 
 
-def wall_seconds(work: Callable[[], object], repeats: int) -> list[float]:
-    """Includes the GPU work that `work` queues. Warming up is left to the caller."""
-    samples = []
-    for _ in range(repeats):
-        _drain()
-        start = time.perf_counter()
-        work()
-        _drain()
-        samples.append(time.perf_counter() - start)
-    return samples
+def clock() -> float:
+    """Seconds, read once the GPU has finished what is queued."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """What `work` returns, and its seconds. Warming up is left to the caller."""
+    started = clock()
+    return work(), clock() - started
 
 
 def graph_microseconds(work: Callable[[], object], repeats: int = 9) -> list[float]:
@@ -37,8 +40,3 @@ def graph_microseconds(work: Callable[[], object], repeats: int = 9) -> list[flo
         end.synchronize()
         samples.append(start.elapsed_time(end) * 1e3 / REPLAYS_PER_SAMPLE)
     return samples
-
-
-def _drain() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()

@@ -12,7 +12,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from drgrpo.bench import real
 from drgrpo.bench.result import Result
-from drgrpo.bench.steps import Steps, a_weight, clock, made_up_tokenizer, mixed_rewards
+from drgrpo.bench.steps import Steps, a_weight, made_up_tokenizer, mixed_rewards
+from drgrpo.bench.timer import clock
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.data import Problem
