@@ -70,7 +70,7 @@ def kernels(axes: Axes, title: str, rows: Sequence[Row]) -> None:
     axes.set(xlim=(0, 1.25 * np.nanmax([*times, *floors])), xlabel="µs per step", title=title)
     axes.invert_yaxis()
     axes.legend(loc="lower right")
-    _name_rows(axes, [_shortened(row["kernel"]) for row in rows])
+    _name_rows(axes, [row["kernel"] for row in rows])
 
 
 def curves(
@@ -130,11 +130,7 @@ def rewards(axes: Axes, means: Mapping[str, Row]) -> None:
     axes.set(title="Test reward (95% intervals)", ylim=(len(means) - 0.4, -1.1))
     axes.legend(loc="upper center", ncols=2, borderaxespad=0, handlelength=1, columnspacing=1)
     names = (name.partition("/")[2] or "total" for name in means)
-    _name_rows(axes, list(map(_shortened, names)))
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 24 else f"{name[:23]}…"
+    _name_rows(axes, [name if len(name) <= 24 else f"{name[:23]}…" for name in names])
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:

@@ -46,7 +46,6 @@ CURVES: tuple[Curve, ...] = (
 )
 REWARD_CURVE: Curve = ("Reward", {"reward": "training", "validation_reward": "validation"}, 1)
 LENGTH_CURVE: Curve = (CURVES[2][0], {"length_wrong": ""}, 1)  # with no answers, none is right
-MOST_KERNELS = 12
 LADDER_NOTE = (
     "Medians, with prefill and sampling. small and wide: random weights in Qwen2.5-0.5B's shape. "
     "The floor is the matrix products at the card's measured limits."
@@ -118,9 +117,8 @@ def phases(rows: list[dict[str, Any]]) -> Chart:
 
 
 def kernels(workload: str, rows: list[dict[str, Any]]) -> Chart:
-    shown = rows[:MOST_KERNELS]
-    draw = partial(panels.kernels, title=workload_name(workload), rows=shown)
-    return Chart(f"The decode step's kernels, {workload}", draw, _height(shown))
+    draw = partial(panels.kernels, title=workload_name(workload), rows=rows)
+    return Chart(f"The decode step's kernels, {workload}", draw, _height(rows))
 
 
 def save_pngs(run: Results, folder: Path) -> None:
