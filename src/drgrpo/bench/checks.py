@@ -27,12 +27,12 @@ def check(task: Task, sampled: Sample, greedy: Sample | None = None) -> dict[str
     count = min(ROWS, task.rows)
     rows = torch.linspace(0, task.rows - 1, count).round().long().tolist()
     model = task.load()
-    rounded = [_chosen(*pair) for pair in _teach(model, task, sampled, rows)]
-    rounded_greedy = [scores for scores, _ in _teach(model, task, greedy, rows)] if greedy else []
+    rounded = [_chosen(*pair) for pair in _score(model, task, sampled, rows)]
+    rounded_greedy = [scores for scores, _ in _score(model, task, greedy, rows)] if greedy else []
     model.float()
 
     exact, surprise, variance = [], 0.0, 0.0
-    for scores, tokens in _teach(model, task, sampled, rows):
+    for scores, tokens in _score(model, task, sampled, rows):
         exact.append(_chosen(scores, tokens))
         # A token drawn from this softmax has a log-prob of known mean and variance.
         mean = (scores.exp() * scores).sum(1, keepdim=True)
@@ -50,7 +50,7 @@ def check(task: Task, sampled: Sample, greedy: Sample | None = None) -> dict[str
         given = torch.cat([sampled.logprobs[row, : sampled.lengths[row]] for row in rows])
         found["logprobs"] = (float((given - truth).abs().mean()), limit)
     if greedy:
-        found["greedy"] = _regret(list(_teach(model, task, greedy, rows)), rounded_greedy)
+        found["greedy"] = _regret(list(_score(model, task, greedy, rows)), rounded_greedy)
     return {name: {"error": error, "limit": most} for name, (error, most) in found.items()}
 
 
@@ -62,10 +62,10 @@ def failures(checks: dict[str, Any]) -> list[str]:
     ]
 
 
-def _teach(
+def _score(
     model: Any, task: Task, sample: Sample, rows: list[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each row, the log-probs [length, vocabulary] and the tokens [length]."""
+    """For each row, the teacher-forced log-probs [length, vocabulary] and the tokens [length]."""
     for row in rows:
         prompt = torch.tensor(task.prompts[row // task.group_size], device=model.device)
         tokens = sample.tokens[row, : sample.lengths[row]].to(model.device)
@@ -79,9 +79,9 @@ def _chosen(scores: Tensor, tokens: Tensor) -> Tensor:
     return scores.gather(1, tokens[:, None])[:, 0]
 
 
-def _regret(taught: list[tuple[Tensor, Tensor]], rounded: list[Tensor]) -> tuple[float, float]:
+def _regret(scored: list[tuple[Tensor, Tensor]], rounded: list[Tensor]) -> tuple[float, float]:
     """How far the worst greedy token is below the best one. Within the limit, that is a tie."""
-    scores, tokens = (torch.cat(part) for part in zip(*taught, strict=True))
+    scores, tokens = (torch.cat(part) for part in zip(*scored, strict=True))
     best, where = scores.max(1)
     own_error = float((_chosen(torch.cat(rounded), where) - best).abs().max())
     return float((best - _chosen(scores, tokens)).max()), ERROR_MULTIPLE * own_error + ROUNDING

@@ -41,7 +41,7 @@ def recipe(task: Task) -> Config:
     return Config(model=task.model, prompt=bare, rollout=rollout, update=task.update)
 
 
-def dealt(task: Task, steps: int) -> list[Problem]:
+def first_problems(task: Task, steps: int) -> list[Problem]:
     """The problems of our trainer's first steps, for a peer to take the same ones."""
     order = Order(len(task.problems), recipe(task).seed, revisits=0)
     return [Problem(*task.problems[index]) for index in order.take(steps * task.groups)]
@@ -52,11 +52,11 @@ def drgrpo_trainer(timing: Timing) -> Result:
     trainer: Any = Trainer(recipe(task), [Problem(*each) for each in task.problems], [], Passed())
     generate, made = trainer.engine.generate, []
 
-    def noting(prompts: list[list[int]], *args: Any, **options: Any) -> Rollout:
+    def recording(prompts: list[list[int]], *args: Any, **options: Any) -> Rollout:
         made.append((prompts, generate(prompts, *args, **options)))
         return made[-1][1]
 
-    trainer.engine.generate = noting
+    trainer.engine.generate = recording
     for step in range(1, WARM_STEPS + 1):
         trainer.step(step)
 

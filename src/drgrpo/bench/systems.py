@@ -6,7 +6,7 @@ from typing import NamedTuple
 from drgrpo.config.bench import BenchConfig
 
 MICRO, BASELINE, FUSED, PEERS = "microbench", "time_baseline", "time_fused", "compare_peers"
-ARTICLES = ("small",)  # the size at which the article made its findings
+ARTICLE_SIZE = ("small",)  # the size at which the article made its findings
 # Workloads, each with the GiB of GPU memory to leave for it.
 GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
@@ -53,13 +53,13 @@ SYSTEMS = {
     "kernels": System(MICRO, "micro:kernels", KERNELS, KERNELS),
     "scaling": System(MICRO, "scaling:scaling", {"wide": 24}),
     "shapes": System(MICRO, "shapes:shapes", {"shapes": 46}, ("shapes",)),
-    "generate": System(BASELINE, "generate_systems:plain", short=ARTICLES),
+    "generate": System(BASELINE, "generate_systems:plain", short=ARTICLE_SIZE),
     "generate_torch_compile": System(BASELINE, "generate_systems:torch_compile"),
     "generate_gpu_inputs": System(BASELINE, "generate_systems:gpu_inputs"),
     "generate_static": System(BASELINE, "generate_systems:static"),
-    "generate_compiled": System(BASELINE, "generate_systems:compiled", short=ARTICLES),
-    "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive", short=ARTICLES),
-    "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLES),
+    "generate_compiled": System(BASELINE, "generate_systems:compiled", short=ARTICLE_SIZE),
+    "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive", short=ARTICLE_SIZE),
+    "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLE_SIZE),
     "stock_graph": System(BASELINE, "rollouts:stock_graph", ROLLOUT, ROLLOUT),
     "drgrpo": System(FUSED, "rollouts:engine", ROLLOUT, ROLLOUT),
     "drgrpo_portable": System(

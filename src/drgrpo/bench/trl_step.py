@@ -46,7 +46,7 @@ def trl_step(timing: Timing, make: Callable[[Any, Task, Work], Any] | None = Non
     if task.problems:
         config = real.recipe(task)
         model = load_model(config.model)
-        work = _real_work(model, config, real.dealt(task, real.WARM_STEPS + most))
+        work = _real_work(model, config, real.first_problems(task, real.WARM_STEPS + most))
     else:
         model = task.load(torch.float32)
         work = _fixed_work(model, task, most)
