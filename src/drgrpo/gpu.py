@@ -3,6 +3,8 @@
 import ctypes
 from functools import cache
 
+from drgrpo.errors import UserError
+
 
 @cache
 def gpu_name() -> str | None:
@@ -16,6 +18,18 @@ def gpu_name() -> str | None:
         or driver.cuDeviceGetName(name, len(name), device)
     )
     return None if failed else name.value.decode()
+
+
+def require_torch_on(gpu: str | None) -> None:
+    """Or a CPU build of torch would quietly work beside an idle card."""
+    if gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise UserError(
+                f"torch {torch.__version__} cannot use the {gpu}: install a CUDA build that "
+                "suits the driver, or hide it with CUDA_VISIBLE_DEVICES="
+            )
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

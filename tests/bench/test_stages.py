@@ -33,7 +33,7 @@ def tiny_task(name="small", model=None):
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch, tmp_path, tiny_model_folder):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ladder, "why_not", lambda: None)
+    monkeypatch.setattr(ladder, "why_not", lambda config: None)
     monkeypatch.setattr(
         ladder, "make_task", lambda _, name: tiny_task(name, str(tiny_model_folder))
     )

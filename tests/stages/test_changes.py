@@ -241,11 +241,12 @@ def test_a_running_stage_is_listed_and_cannot_be_started_again(run, monkeypatch)
         ("A100", None, "sees no GPU"),
         ("A100", "NVIDIA H100", "sees NVIDIA H100"),
         (None, "NVIDIA H100", "sees NVIDIA H100"),
-        ("h100", "NVIDIA H100", "cannot use the NVIDIA H100"),
+        ("h100", "NVIDIA H100", "(?i)cannot use the .*H100"),
     ],
 )
-def test_a_stage_never_runs_quietly_on_another_device(monkeypatch, planned, found, message):
+@pytest.mark.parametrize("stage", ["time_baseline", "build_kernels"])
+def test_a_stage_never_runs_quietly_on_another_device(monkeypatch, planned, found, message, stage):
     monkeypatch.setattr(checks, "gpu_name", lambda: found)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(UserError, match=message):
-        running.run_stage(load_config({"gpu": planned}), "time_baseline")
+        running.run_stage(load_config({"gpu": planned}), stage)

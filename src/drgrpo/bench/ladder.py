@@ -15,6 +15,7 @@ from drgrpo.config.data import DatasetConfig
 from drgrpo.config.load import load_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
+from drgrpo.gpu import require_torch_on
 
 RAGGED_CAP = 512
 REAL_STEPS, REAL_PROBLEMS = 10, 1024
@@ -22,8 +23,9 @@ REAL_STEPS, REAL_PROBLEMS = 10, 1024
 MEMORY_CAP_GIB = {"capped": 20, "tight": 14, "lora_3b": 20}
 
 
-def why_not() -> str | None:
+def why_not(config: Config) -> str | None:
     """The reason why nothing can be timed here, if there is one."""
+    require_torch_on(config.gpu)
     if not torch.cuda.is_available():
         return "there is no CUDA GPU"
     if torch.cuda.get_device_capability() < (8, 0):

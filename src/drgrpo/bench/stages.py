@@ -54,7 +54,8 @@ def time_alone(config: Config, names: Sequence[str]) -> None:
         if workload and workload not in served:
             raise UserError(f"{system} does not run {workload!r}: choose from {', '.join(served)}.")
         stage = SYSTEMS[system].stage
-        if reason := ladder.why_not() or _no_kernels(config, stage) or _absent(system, config):
+        reason = ladder.why_not(config) or _no_kernels(config, stage) or _absent(system, config)
+        if reason:
             raise UserError(f"Cannot time {system}: {reason}.")
         pairs += [Pair(system, each) for each in ([workload] if workload else wanted)]
     pairs = list(dict.fromkeys(pairs))
@@ -75,7 +76,7 @@ def _time(config: Config, stage: str, folder: Path) -> Outcome:
     if missing := [pair for pair in pairs if not waiting.has(pair)]:
         from drgrpo.bench import ladder
 
-        if reason := ladder.why_not():
+        if reason := ladder.why_not(config):
             return Outcome(skipped=reason)
         missing += [pair for pair in _coming(config, stage) if not waiting.has(pair)]
         errors = ladder.measure(config, missing)

@@ -4,10 +4,10 @@ import logging
 
 from drgrpo.config import Config
 from drgrpo.errors import UserError
-from drgrpo.gpu import gpu_name
+from drgrpo.gpu import gpu_name, require_torch_on
 from drgrpo.records.record import RECORD, finished_record, read_record
 from drgrpo.stages.changes import CODE, RESULTS, changes
-from drgrpo.stages.table import STAGES
+from drgrpo.stages.table import STAGES, TIMINGS
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +25,8 @@ def check_gpu(config: Config, who: str) -> None:
             f"{who} is set up for gpu={planned or 'null'} but sees {found}: "
             f"set gpu='{found}', or hide the card with CUDA_VISIBLE_DEVICES="
         )
-    if found:
-        import torch
-
-        if not torch.cuda.is_available():
-            raise UserError(
-                f"torch {torch.__version__} cannot use the {found}: install a CUDA build that "
-                "suits the driver, or hide it with CUDA_VISIBLE_DEVICES="
-            )
+    if who not in TIMINGS:  # which ask once they have to measure, and else never import torch
+        require_torch_on(found)
 
 
 def check_inputs(config: Config, stage: str) -> None:

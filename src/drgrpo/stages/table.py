@@ -37,7 +37,8 @@ SHAPE_NOTHING = (
     "train.resume_after_upgrade",
     "train.further",
 )
-GPU_ONLY = ("verify_kernels", "microbench", "time_baseline", "time_fused", "compare_peers")
+TIMINGS = ("microbench", "time_baseline", "time_fused", "compare_peers")
+GPU_ONLY = ("verify_kernels", *TIMINGS)
 
 
 @dataclass(frozen=True)
