@@ -41,6 +41,7 @@ CURVES: tuple[Curve, ...] = (
     ("Validation accuracy, %", {"validation_accuracy": ""}, 100),
     ("Completion length, tokens", {"length_right": "right", "length_wrong": "wrong"}, 1),
     ("Shares, %", {"mixed_share": "mixed groups", "cut_off_share": "cut off"}, 100),
+    ("Validation pass@k, %", {"validation_pass_at_k": ""}, 100),
     ("Entropy, nats per token", {"entropy": ""}, 1),
     ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
 )
