@@ -76,6 +76,15 @@ def test_reward_functions_can_take_any_answer(read):
     assert [(p.answer, p.original_answer) for p in problems] == [("[1, 2]", [1, 2]), ("", None)]
 
 
+@pytest.mark.parametrize("last", [{}, {"prompt": [turn("user", "A poem")]}])
+def test_the_last_row_does_not_decide_whether_lone_messages_are_questions(last, tmp_path):
+    WRITERS["a.jsonl"](
+        [{"prompt": [turn("user", "1 + 1?")], "answer": 2}, last], tmp_path / "a.jsonl"
+    )
+    problems = read_source("a.jsonl", DatasetConfig(), need_answers=False).splits["train"]
+    assert {problem.messages is None for problem in problems} == {True}
+
+
 def test_without_rewards_a_missing_answer_names_both_remedies(tmp_path):
     WRITERS["a.jsonl"]([{"prompt": CHATS[0]}], tmp_path / "a.jsonl")
     with pytest.raises(UserError, match=r"line 1: .*dataset\.answer_column, or reward\.functions"):

@@ -13,9 +13,7 @@ from drgrpo.evaluate.stage import GSM8K_TEST_HASH
 
 
 @pytest.fixture
-def prepare(tiny_model_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def prepare(tiny_model_folder):
     def run(data, **settings):
         config = Config(model=str(tiny_model_folder), data=str(data), **settings)
         details = prepare_data(config, config.folder("prepare_data")).details
@@ -123,8 +121,7 @@ def test_too_few_problems_are_refused(prepare, tmp_path):
     ("text", "cause"),
     [(None, "run prepare_data first"), ('{"format": 2}', "newer"), ('{"form', "damaged")],
 )
-def test_an_unusable_split_is_explained(text, cause, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_an_unusable_split_is_explained(text, cause):
     folder = Config().folder("prepare_data")
     folder.mkdir(parents=True)
     if text:

@@ -50,6 +50,13 @@ def test_other_braces_are_text_in_the_template_and_in_the_question():
     assert prompt_text(problem, config) == r"Add: {extra.hint} \1 \boxed{} \boxed{answer}"
 
 
+@pytest.mark.parametrize(("cell", "text"), [(None, ""), (float("nan"), ""), (0, "0")])
+def test_a_missing_value_is_empty_text_in_a_prompt_and_in_an_answer(cell, text):
+    problem = Problem("q", cell, {"hint": cell})
+    assert prompt_text(problem, PromptConfig(template="{question}{extra.hint}")) == f"q{text}"
+    assert problem.answer == text
+
+
 def test_a_template_needs_the_question_and_real_columns():
     with pytest.raises(ValidationError, match="must hold"):
         PromptConfig(template="{problem}")

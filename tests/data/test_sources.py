@@ -45,6 +45,13 @@ def test_a_copy_of_a_hub_repository_has_subsets(read_folder):
     assert read_folder(subset="other") == {"train": ["other/train.csv"]}
 
 
+def test_held_out_files_that_no_subset_can_use_are_named(read_folder, caplog):
+    assert read_folder("train_data/a.csv", "test_data/a.csv", subset="train_data").keys() == {
+        "train"
+    }
+    assert "Ignoring the subsets ['test_data']" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("names", "cause"),
     [

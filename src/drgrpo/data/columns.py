@@ -1,7 +1,6 @@
 """Turns rows from any source into problems: finds the two columns and checks their values."""
 
 import functools
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,8 +11,8 @@ from drgrpo.answers import final_answer
 from drgrpo.config.data import DatasetConfig
 from drgrpo.data.arrow import Decoders
 from drgrpo.data.limits import check_size
-from drgrpo.data.messages import is_chat, question_and_chat
-from drgrpo.data.problem import Problem, from_saved, is_saved
+from drgrpo.data.messages import check_encodable, is_chat, question_and_chat
+from drgrpo.data.problem import Problem, from_saved, is_missing, is_saved
 from drgrpo.errors import UserError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, as in "a.csv, line 3", and its cells
@@ -31,7 +30,7 @@ ASCII_DIGITS = str.maketrans("−\uff0d\uff0e", "--.") | {0xFF10 + n: ord("0") +
 
 
 @functools.lru_cache(maxsize=1024)
-def folded(name: str) -> str:
+def name_key(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
@@ -47,8 +46,8 @@ def candidates(names: Iterable[str], role: str, config: DatasetConfig) -> list[s
     if chosen in names:
         return [name for name in names if name == chosen]
     for group in [[chosen]] if chosen else map(str.split, USUAL_NAMES[role]):
-        wanted = set(map(folded, group))
-        if found := [name for name in names if folded(name) in wanted]:
+        wanted = set(map(name_key, group))
+        if found := [name for name in names if name_key(name) in wanted]:
             return found
     return []
 
@@ -66,7 +65,7 @@ def to_problems(
 ) -> list[Problem]:
     problems: list[Problem] = []
     layout: list[str] = []
-    answered = ""
+    own_answer_column = False
     for where, row in rows:
         if all(map(_is_blank, row.values())):
             continue
@@ -80,6 +79,7 @@ def to_problems(
             chats = [key for key in candidates(layout, "question", config) if is_chat(cells[key])]
             asked = find_column(chats or layout, "question", config, where, True)
             answered = find_column(layout, "answer", config, where, need_answers)
+            own_answer_column |= answered in row
             # Later rows may spell these names otherwise, but may not switch to other columns.
             found = {"question_column": asked, "answer_column": answered or config.answer_column}
             config = config.model_copy(update=found)
@@ -89,12 +89,12 @@ def to_problems(
         if need_answers or (isinstance(answer, Scalar) and answer != ""):
             answer = _plain_number(final_answer(_text(answer, "answer", where)))
         # Reward functions ask for columns by the source's own names.
-        extra = {key.strip(): row[key] for key in row if folded(key) not in USUAL_NAMES}
+        extra = {key.strip(): row[key] for key in row if name_key(key) not in USUAL_NAMES}
         problems.append(Problem(question, answer, extra, messages, original))
     if not problems:
         raise UserError(f"{name} holds no problems: check the `data` setting")
     # With an answer column of its own, a lone user message is only a way to write a question.
-    if answered in row and all(len(each.messages or ()) == 1 for each in problems):
+    if own_answer_column and all(len(each.messages or ()) == 1 for each in problems):
         return [replace(problem, messages=None) for problem in problems]
     return problems
 
@@ -127,14 +127,11 @@ def _text(value: Any, role: str, where: str) -> str:
             f"change it, or set dataset.{role}_column"
         )
     text = str(value).replace("\r\n", "\n").replace("\xa0", " ").replace("\0", "").strip()
-    if re.search("[\ud800-\udfff]", text):  # JSON can spell these, but no tokenizer takes them
-        raise UserError(f"{where}: the {role} holds half of a Unicode surrogate pair; remove it")
+    check_encodable(text, f"{where}: the {role}")
     if re.match(r"""\[\{['"](role|content)['"]:.*\}\]$""", text, re.DOTALL):
         raise UserError(f"{where}: the {role} is a chat written as text; save it as a JSON list")
     return text
 
 
 def _is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip("\0").strip()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return not value.strip("\0").strip() if isinstance(value, str) else is_missing(value)

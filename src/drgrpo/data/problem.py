@@ -1,6 +1,7 @@
 """One problem, and the file that holds a prepared split."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,13 @@ class Problem:
     original_answer: Any = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "answer", str(self.answer))  # Problem("2 + 2?", 4) is natural
+        # Problem("2 + 2?", 4) is natural, and so is Problem("Write a poem.", None).
+        object.__setattr__(self, "answer", "" if is_missing(self.answer) else str(self.answer))
+
+
+def is_missing(value: Any) -> bool:
+    """An empty cell, as JSON, Arrow and pandas give it."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def whole_prompt(problem: Problem) -> str:

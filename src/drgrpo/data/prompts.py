@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.load import PRESETS, read_settings
 from drgrpo.data.messages import Messages, last_user_turn
-from drgrpo.data.problem import Problem
+from drgrpo.data.problem import Problem, is_missing
 from drgrpo.errors import UserError
 
 # Not str.format: templates are full of other braces, as in \boxed{}.
@@ -68,7 +68,8 @@ def _filled(template: str, question: str, problem: Problem) -> str:
                 f"prompt.template uses {placeholder[0]}, but the problem {problem.question[:60]!r} "
                 f"has no such column; its extra columns are {sorted(problem.extra)}"
             )
-        return str(problem.extra[column])
+        value = problem.extra[column]
+        return "" if is_missing(value) else str(value)  # as an empty cell of a CSV file
 
     return PLACEHOLDER.sub(fill, template)
 

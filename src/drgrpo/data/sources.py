@@ -72,9 +72,12 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     subsets: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for file in files:
         parents = file.relative_to(folder).parts[:-1]
-        if split := _split_named_in(" ".join([*parents, file.stem]), file):
+        named = _splits_named_in(" ".join([*parents, file.stem]))
+        if len(named) > 1:
+            raise UserError(f"{file} could belong to any of {sorted(named)}: rename it")
+        if named:
             subset = "/".join(part for part in parents if part.lower() not in SPLIT_NAMES)
-            subsets[subset or "."][split].append(file)
+            subsets[subset or "."][named.pop()].append(file)
         elif len(files) > 1:
             log.warning("Ignoring %s: its name holds none of train, validation and test", file)
     for file in sorted(folder.glob("[!.]*.*")):
@@ -92,6 +95,8 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
         raise UserError(f"{folder} holds the subsets {sorted(subsets)}: set dataset.subset to one")
     chosen = subsets[subset]
     _require_train(chosen, folder)
+    if orphans := sorted(name for name in subsets if "train" not in subsets[name]):
+        log.warning("Ignoring the subsets %s: put their files beside those of train", orphans)
     check_size(folder, size=sum(file.stat().st_size for group in chosen.values() for file in group))
 
     def read(split: str, strict: bool) -> list[Problem]:
@@ -110,13 +115,6 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
 
 def _splits_named_in(name: str) -> set[str]:
     return {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
-
-
-def _split_named_in(name: str, file: Path) -> str | None:
-    named = _splits_named_in(name)
-    if len(named) > 1:
-        raise UserError(f"{file} could belong to any of {sorted(named)}: rename it")
-    return next(iter(named), None)
 
 
 def _saved_by_datasets(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:

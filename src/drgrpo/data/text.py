@@ -12,17 +12,17 @@ from drgrpo.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte order mark overrules dataset.encoding
-READ = (*MARKED, "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")  # a byte order mark overrules dataset.encoding
+READ = (*WITH_BOM, "utf-8", "utf-16-le", "utf-16-be", "cp1252")
 # A guess at these is too weak to train on, but tells them from cp1252.
 REFUSED = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1257", "gb18030", "cp932", "cp949")
 
 
 def read_text(path: Path, encoding: str | None) -> str:
     """The file's text, with no byte order mark and with every line ending as a line feed."""
-    packed = path.suffix.lower() == ".gz"
-    with gzip.open(path) if packed else path.open("rb") as file:
-        raw = file.read(limits.MAX_BYTES + 1 if packed else -1)
+    gzipped = path.suffix.lower() == ".gz"
+    with gzip.open(path) if gzipped else path.open("rb") as file:
+        raw = file.read(limits.MAX_BYTES + 1 if gzipped else -1)
     limits.check_size(path, size=len(raw))
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UserError(f"{path} is a workbook or an archive: save or unpack it as CSV or JSON")
@@ -31,7 +31,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     guess = found["encoding"] or "utf-8"
     if guess == "cp1252" and re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80", raw):
         guess = "utf-8"  # with a stray byte, which should not garble the rest
-    codec = guess if guess in (MARKED if encoding else READ) else encoding or "utf-8"
+    codec = guess if guess in (WITH_BOM if encoding else READ) else encoding or "utf-8"
     try:
         text = raw.decode(codec)
     except UnicodeDecodeError as error:

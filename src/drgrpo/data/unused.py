@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from drgrpo.config import Config
-from drgrpo.data.columns import folded
+from drgrpo.data.columns import name_key
 from drgrpo.data.problem import Problem
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def warn_of_unused_text(problems: list[Problem], config: Config) -> None:
     def is_unused_text(column: str) -> bool:
         texts = [_prose(problem.extra.get(column), problem) for problem in sample]
         return (
-            not GIVES_THE_ANSWER.search(folded(column))
+            not GIVES_THE_ANSWER.search(name_key(column))
             and len(set(texts)) > 1
             and fmean(map(_letters, texts)) > max(asked / 2, 15)
         )
