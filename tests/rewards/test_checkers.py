@@ -5,7 +5,7 @@ import pytest
 from drgrpo.config.reward import RewardConfig
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards.checkers import is_right, unmatchable
+from drgrpo.rewards.checkers import is_right
 from drgrpo.rewards.scoring import Rewards
 
 
@@ -73,7 +73,6 @@ def test_references_that_cannot_be_matched_are_counted_with_advice(
     assert [m.startswith("2 of 3") and advice in m for m in caplog.messages] == [True] * bool(
         advice
     )
-    assert unmatchable(problems, RewardConfig(**settings)) == (2 if advice else 0)
 
 
 def test_a_missing_checker_names_its_extra_before_any_work(monkeypatch):

@@ -19,8 +19,7 @@ PROBLEMS = [
 
 
 @pytest.fixture(autouse=True)
-def in_a_project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def own_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
@@ -159,6 +158,25 @@ def test_a_function_written_for_chat_data_gets_messages():
     source = returning("[len(completion[0]['content']) for completion in completions]")
     assert score(source, messages=True).parts["f"] == [6, 4]
     assert score(source).parts["f"] == [6, 4]
+    assert load(source)(PROBLEMS, ["p"] * 2, ["", "1"], [[]] * 2, [True] * 2).parts["f"] == [0, 1]
+
+
+def test_a_function_that_trips_over_what_the_model_wrote_is_not_switched_to_messages():
+    source = """
+import json
+
+def grade(text):
+    try:
+        parsed = json.loads(text)
+    except Exception:
+        return 0
+    return parsed["total"]
+
+def f(completions):
+    return [grade(text) for text in completions]
+"""
+    with pytest.raises(UserError, match=r"""raised TypeError .* on the completion '"two"'"""):
+        load(source)(PROBLEMS, ["p"] * 2, ['{"total": 1}', '"two"'], [[]] * 2, [True] * 2)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +186,8 @@ def test_a_function_written_for_chat_data_gets_messages():
             returning("[int(text[-1]) for text in completions]"),
             r"function f raised ValueError .* at mine\.py:2 on the completion 'oops' .* 'two\?'",
         ),
+        (returning("[__import__('json').loads('')]"), r"JSONDecodeError .* at mine\.py:2"),
+        (returning("[__import__('numpy').ones(2)] * 2"), "function f returned array"),
         (returning("[0, float('nan')]"), "function f returned nan for the completion 'oops'"),
         (returning("[float('inf'), 0]"), "function f returned inf for the completion '#### 1'"),
         (returning("['1', 0]"), "function f returned '1'"),
@@ -191,6 +211,12 @@ def test_a_bad_name_is_refused():
         RewardConfig(functions=["mine.py"])
     with pytest.raises(UserError, match=r"no file .*gone\.py"):
         Rewards(RewardConfig(functions=["gone.py:f"]))
+
+
+@pytest.mark.parametrize("functions", [len, "mine.py:f", ["someone/reward-model"]])
+def test_rewards_that_are_no_list_of_functions_are_refused(functions):
+    with pytest.raises(UserError, match=r"`rewards` .* functions"):
+        Rewards(RewardConfig(), functions)
 
 
 def test_an_edit_takes_effect_and_changes_the_fingerprint():

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from drgrpo.answers import LONGEST_ANSWER, Marker, find_number, grading, marked_text
@@ -46,21 +46,17 @@ def require_checker(checker: Checker) -> None:
         symbolic.math_verify()
 
 
-def unmatchable(problems: Sequence[Problem], config: RewardConfig) -> int:
-    """Counts the references that a right answer would not match, and warns of each kind."""
+def warn_of_unmatchable(problems: Sequence[Problem], config: RewardConfig) -> None:
+    """Counts, by kind, the references that a right answer would not match."""
     if not (config.correct or config.wrong_number):
-        return 0
+        return
     references = Counter((p.answer, isinstance(p.original_answer, list | dict)) for p in problems)
-    counts, examples = Counter[str](), dict[str, str]()
+    faulty: dict[str, list[str]] = defaultdict(list)
     for (reference, collection), count in references.items():
         if reference and (fault := _fault(reference, collection, config)):
-            counts[fault] += count
-            examples.setdefault(fault, reference)
-    for fault, count in counts.items():
-        log.warning(
-            "%d of %d answers, such as %.60r, %s", count, len(problems), examples[fault], fault
-        )
-    return counts.total()
+            faulty[fault] += [reference] * count
+    for fault, each in faulty.items():
+        log.warning("%d of %d answers, such as %.60r, %s", len(each), len(problems), each[0], fault)
 
 
 def _fault(reference: str, collection: bool, config: RewardConfig) -> str | None:

@@ -7,9 +7,9 @@ import math
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -82,6 +82,8 @@ class UserReward:
 
     @classmethod
     def wrap(cls, function: Callable[..., Any]) -> Self:
+        if not callable(function):
+            raise UserError(f"`rewards` holds {function!r:.80}: pass only functions")
         named = getattr(function, "func", function)  # through functools.partial
         return cls(function, getattr(named, "__name__", type(named).__name__))
 
@@ -102,7 +104,7 @@ class UserReward:
         try:
             values = self._call(batch, rows)
         except FAILURES as error:
-            if "string indices" in str(error) and not self.messages:  # it reads chat messages
+            if "string ind" in str(error) and not self.messages and self._reads_messages(batch):
                 self.messages = True
                 return self(batch)
             raise self._fault(self._explain(error, batch)) from error
@@ -120,15 +122,25 @@ class UserReward:
         values = self.function(**arguments)
         if inspect.isawaitable(values):
             loop = _event_loop(os.getpid())
-            values = asyncio.run_coroutine_threadsafe(_awaited(values), loop).result()
+            values = asyncio.run_coroutine_threadsafe(asyncio.wait_for(values, None), loop).result()
         return list(values) if inspect.isgenerator(values) else values
+
+    def _reads_messages(self, batch: Batch) -> bool:
+        """Whether it indexes a string by a key whatever the model wrote, and not just in JSON."""
+        neutral = ["Some text."] * len(batch.completions)
+        try:
+            self._call(replace(batch, completions=neutral, metrics={}), range(len(neutral)))
+        except FAILURES as error:
+            return "string indices" in str(error)
+        return False
 
     def _checked(self, value: Any, batch: Batch, row: int) -> float:
         if value is None:  # TRL's way to say that a function does not apply to a sample
             return math.nan
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise self._fault(f"returned {value!r:.80} for {batch.describe(row)}")
-        return float(value)
+        with suppress(Exception):  # such as text, or an array of several numbers
+            if math.isfinite(value):
+                return float(value)
+        raise self._fault(f"returned {value!r:.80} for {batch.describe(row)}")
 
     def _explain(self, error: BaseException, batch: Batch) -> str:
         """Finds the sample at fault by calling the function on each one alone."""
@@ -144,10 +156,6 @@ class UserReward:
 
     def _fault(self, what: str) -> UserError:
         return UserError(f"the reward function {self.name} {what}")
-
-
-async def _awaited(values: Awaitable[Any]) -> Any:
-    return await values
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,8 @@ from drgrpo.errors import UserError
 
 # What to catch around a user's code. Let through, its sys.exit(0) would look like success.
 FAILURES = (Exception, SystemExit)
+NO_PLACE = (f"{Path(__file__).parents[1]}/", "<")  # our own files, and code with no file
+LIBRARIES = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
 
 
 def load_function(spec: str, setting: str) -> Callable[..., Any]:
@@ -56,10 +59,11 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def describe_error(error: BaseException) -> str:
-    """One line, with the place in the user's code."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = Path(frame.filename).parent == Path(__file__).parent or frame.filename.startswith("<")
-    place = "" if ours else f" at {Path(frame.filename).name}:{frame.lineno}"
+    """One line, with the place in the user's code or, if that is installed, where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(NO_PLACE + LIBRARIES)]
+    file, line, *_ = (own or frames)[-1]
+    place = "" if file.startswith(NO_PLACE) else f" at {Path(file).name}:{line}"
     return f"{type(error).__name__} ({' '.join(str(error).split()):.300}){place}"
 
 

@@ -12,7 +12,8 @@ from drgrpo.answers import find_number
 from drgrpo.config.reward import RewardConfig
 from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
-from drgrpo.rewards.checkers import is_right, require_checker, unmatchable
+from drgrpo.errors import UserError
+from drgrpo.rewards.checkers import is_right, require_checker, warn_of_unmatchable
 from drgrpo.rewards.functions import Batch, Prompt, UserReward
 from drgrpo.rewards.loading import source_of
 
@@ -36,6 +37,8 @@ class Scores:
 class Rewards:
     def __init__(self, config: RewardConfig, functions: Sequence[Callable[..., Any]] = ()) -> None:
         """`functions` join those that the config names, with weight 1."""
+        if callable(functions) or isinstance(functions, str):
+            raise UserError("`rewards` is a list of functions: write rewards=[function]")
         require_checker(config.checker)
         self.config = config
         self._warned: set[str] = set()
@@ -109,7 +112,7 @@ class Rewards:
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Warns, before any training, of problems that cannot be rewarded as the user expects."""
-        unmatchable(problems, self.config)
+        warn_of_unmatchable(problems, self.config)
         self._warn_of_typed_answers(problems)
 
     def _warn_of_typed_answers(self, problems: Sequence[Problem]) -> None:
