@@ -76,7 +76,7 @@ def cache_folder() -> Path:
 
 @cache
 def card() -> Card:
-    """The card that is present, as DRGRPO_ARCHITECTURE has it pass for an older kind."""
+    """The card that is present. DRGRPO_ARCHITECTURE gives it the code of an older one."""
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
     number = 10 * found.major + found.minor
     if number < 80:

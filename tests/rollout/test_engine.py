@@ -154,6 +154,8 @@ def test_the_next_rollout_uses_the_new_weights(tiny_model):
         ({"prompts": []}, "at least one prompt"),
         ({"prompts": [[1], []]}, "Prompt 1"),
         ({"prompts": ["text"]}, "Prompt 0"),
+        ({"prompts": [[{"role": "user", "content": "text"}]]}, "Prompt 0"),
+        ({"prompts": torch.tensor([[1, 2]])}, "Prompt 0 .* list of ids"),
         ({"prompts": [[320]]}, "below 320"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"max_new_tokens": 10**6}, "limit of 32768"),

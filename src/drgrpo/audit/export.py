@@ -23,6 +23,7 @@ from drgrpo.report.results import Results
 MOST_BYTES = 1_000_000
 COMPRESS_OVER_BYTES = 250_000
 KEPT_SUFFIXES = (".json", ".jsonl", ".csv", ".png")
+LEFT_OUT_FOLDERS = ("prepare_data/", "train/model/")
 QUOTE_QUESTIONS = ("train/samples.jsonl", "evaluate/before.jsonl", "evaluate/after.jsonl")
 PAGE_COMPLETIONS = (100, 20, 0)  # the page holds the most of these that it has room for
 
@@ -74,9 +75,7 @@ def export(
 def _take(run_folder: Path, name: str, recorded: str, draft: Path, manifest: Manifest) -> None:
     """A file that is left out need not be there: a run can be exported without its model."""
     source = run_folder / name
-    wanted = source.suffix in KEPT_SUFFIXES and not name.startswith(
-        ("prepare_data/", "train/model/")
-    )
+    wanted = source.suffix in KEPT_SUFFIXES and not name.startswith(LEFT_OUT_FOLDERS)
     if (wanted or source.exists()) and not (source.is_file() and sha256(source) == recorded):
         raise UserError(f"{source} is not the file that its stage wrote, so nothing was exported.")
     if wanted and source.suffix == ".jsonl":
@@ -102,9 +101,9 @@ def _write_rows(path: Path, lines: list[bytes]) -> None:
 
 
 def _compress(lines: list[bytes]) -> list[bytes]:
-    packed, half = lzma.compress(b"".join(lines)), len(lines) // 2
-    if len(packed) <= MOST_BYTES or not half:
-        return [packed]
+    whole, half = lzma.compress(b"".join(lines)), len(lines) // 2
+    if len(whole) <= MOST_BYTES or not half:
+        return [whole]
     return _compress(lines[:half]) + _compress(lines[half:])
 
 

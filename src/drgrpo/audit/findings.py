@@ -118,11 +118,9 @@ def _check_inputs(run_folder: Path, record: Record, records: dict[str, Record]) 
 
 
 def _compare(run_folder: Path, name: str, expected: str) -> list[str]:
-    if not (run_folder / name).is_file():
+    if not (path := run_folder / name).is_file():
         return [f"{name} is missing"]
-    return (
-        [] if sha256(run_folder / name) == expected else [f"{name} differs from its recorded hash"]
-    )
+    return [] if sha256(path) == expected else [f"{name} differs from its recorded hash"]
 
 
 def _describe(record: Record, manifest: Manifest) -> str:

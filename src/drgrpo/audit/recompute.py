@@ -20,7 +20,7 @@ from drgrpo.report.headline import headline_csv
 def check_stage(folder: Path, record: Record, records: Mapping[str, Record]) -> list[str]:
     faults = [*_medians(record)]
     try:
-        faults += _rungs(folder, record)
+        faults += _timings(folder, record)
         if record.stage == "train":
             faults += _steps(folder, record)
         if record.stage == "evaluate":
@@ -50,19 +50,14 @@ def _medians(record: Record) -> Iterator[str]:
             yield f"{_name(figure)} is {figure.value:g}, but its samples' median is {median:g}"
 
 
-def _rungs(folder: Path, record: Record) -> Iterator[str]:
-    """A rung's own process wrote its timings to a file, before the stage gathered them."""
-    for name in record.outputs:
-        if (
-            name.endswith(".json")
-            and "/" not in name
-            and record.figures
-            and (folder / name).exists()
-        ):
-            raw = json.loads((folder / name).read_bytes())
+def _timings(folder: Path, record: Record) -> Iterator[str]:
+    """A system's own process wrote its timings to a file, before the stage gathered them."""
+    for path in sorted(folder.glob("*.json")):
+        if record.figures and path.name in record.outputs:
+            raw = json.loads(path.read_bytes())
             for stored in raw.get("figures", []) if isinstance(raw, dict) else []:
                 if (figure := Figure.model_validate(stored)) not in record.figures:
-                    yield f"{_name(figure)} is not what {name} measured"
+                    yield f"{_name(figure)} is not what {path.name} measured"
 
 
 def _steps(folder: Path, record: Record) -> Iterator[str]:

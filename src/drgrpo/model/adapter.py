@@ -111,12 +111,7 @@ def merge_adapter(model: Any, files: ModelFiles) -> None:
     adapter = read_adapter(files)
     for module, (a, b, scale) in adapter.modules.items():
         weight = weights.get(f"{module}.weight")
-        if weight is None or (*b.shape, *a.shape) != (
-            len(weight),
-            len(a),
-            len(a),
-            *weight[0].shape,
-        ):
+        if weight is None or (b.shape, a.shape[1:]) != ((len(weight), len(a)), weight.shape[1:]):
             raise files.error(
                 f"it is an adapter whose {module} does not fit its base {adapter.base!r}",
                 f"check base_model_name_or_path in {ADAPTER_CONFIG}",

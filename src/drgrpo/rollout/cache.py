@@ -36,13 +36,8 @@ class Cache:
     ) -> None:
         self.capacity = capacity
         slots, columns = capacity.slots, capacity.new_tokens
-        shared = (
-            2,
-            shape.layers,
-            shape.kv_heads,
-            capacity.prompt_tokens + PROMPT_SLACK,
-            shape.head_size,
-        )
+        prompt_tokens = capacity.prompt_tokens + PROMPT_SLACK
+        shared = (2, shape.layers, shape.kv_heads, prompt_tokens, shape.head_size)
         own = (2, shape.layers, slots, shape.kv_heads, columns, shape.head_size)
         self.prompt_keys, self.prompt_values = torch.empty(shared, dtype=dtype, device=device)
         self.keys, self.values = torch.empty(own, dtype=dtype, device=device)

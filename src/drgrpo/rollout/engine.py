@@ -138,14 +138,15 @@ class Engine:
         return self._decoding
 
     def _check(self, prompts: list[list[int]], group_size: int, new_tokens: int, seed: int) -> None:
-        if not prompts or group_size < 1:
+        if len(prompts) == 0 or group_size < 1:
             raise UserError("Give at least one prompt, and a `group_size` of at least 1.")
         if not 0 <= seed < 2**63:
             raise UserError(f"`seed` must be from 0 to 2**63 - 1, not {seed}.")
         rows = self._decoder.shape.vocab_rows
         context = self._model.config.max_position_embeddings
         for index, prompt in enumerate(prompts):
-            if not (isinstance(prompt, list) and prompt and 0 <= min(prompt) <= max(prompt) < rows):
+            is_ids = isinstance(prompt, list) and prompt and hasattr(prompt[0], "__index__")
+            if not (is_ids and 0 <= min(prompt) <= max(prompt) < rows):
                 raise UserError(f"Prompt {index} must be a non-empty list of ids below {rows}.")
             if len(prompt) + new_tokens > context:
                 raise UserError(
