@@ -1,6 +1,8 @@
 # Each target does its own set-up. ARGS goes to Snakemake or pytest:
 #   make reproduce ARGS="--config steps=50 run=short"
+# The tests that read GSM8K skip unless GSM8K_FOLDER holds its train.jsonl and test.jsonl.
 
+# Version 3.11 or newer.
 PYTHON ?= python3
 CORES ?= all
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
@@ -50,6 +52,7 @@ docker: image
 sif: image
 	apptainer build --force containers/drgrpo.sif docker-daemon://$(IMAGE):latest
 
+# After a change in pyproject.toml; a test fails until then.
 # Needs uv. The oldest Python that we support, so that the lock suits the newer ones too.
 lock:
 	uv pip compile --quiet --generate-hashes --no-annotate --extra math \

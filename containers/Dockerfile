@@ -1,4 +1,9 @@
-# Build from the repository's root: `make docker`, or see docs/containers.md.
+# Build from the repository's root: `make docker` or `make sif` (docs/clusters.md). With no Docker:
+#   buildah bud --file containers/Dockerfile --tag drgrpo .
+#   buildah push drgrpo docker-archive:drgrpo.tar
+#   apptainer build containers/drgrpo.sif docker-archive:drgrpo.tar
+
+# Any Debian or Ubuntu with Python 3.11 or newer will do. Its compiler and Python are not pinned.
 ARG BASE=nvidia/cuda:13.0.2-base-ubuntu24.04@sha256:2ab6381d970b211fb93853796dc6707eb8a72575a375c422b17cf4d8b2641701
 FROM ${BASE}
 

@@ -1,4 +1,5 @@
 # snakemake sweep --profile profiles/slurm --config gpu=A100      (see docs/clusters.md)
+# With no accounting database, add --slurm-status-command squeue.
 
 executor: slurm
 jobs: 16
@@ -31,7 +32,7 @@ set-resources:
   microbench: *long
   time_baseline: &ladder
     <<: *card
-    mem_mb: 64000 # rungs warm up side by side, each with its own compiler
+    mem_mb: 64000 # systems warm up side by side, each with its own compiler
     runtime: 60
   time_fused: *ladder
   compare_peers: *ladder

@@ -14,7 +14,11 @@ GRPO_EPSILON = 1e-4
 
 
 def completion_mask(tokens: Tensor, eos_ids: Sequence[int] | int) -> Tensor:
-    """tokens[N, C] -> bool[N, C], true up to and including each row's first EOS."""
+    """tokens[N, C] -> bool[N, C], true up to and including each row's first EOS, of any id.
+
+    Stopping is an action, and is learnt only if it is scored. Comparing with the pad id fails, as
+    that is often the EOS id; so does the arg-max of "is EOS", which is 0 when there is none.
+    """
     is_eos = torch.isin(tokens, torch.as_tensor(eos_ids, dtype=tokens.dtype, device=tokens.device))
     return is_eos.cumsum(dim=1) - is_eos.long() == 0
 

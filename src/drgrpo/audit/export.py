@@ -1,4 +1,9 @@
-"""Copies what is small and free to share from a finished run, so that it can be committed."""
+"""Copies what is small and free to share from a finished run, so that it can be committed.
+
+Long completions become .jsonl.xz, and report.html and headline.csv are made again at the top.
+Weights, kernel libraries, data splits and large traces are left out, and their hashes stay in the
+records. export.json lists what was rewritten or left out.
+"""
 
 import json
 import lzma

@@ -1,4 +1,28 @@
-"""Every system that is timed: where its code is, which stage times it, and on what."""
+"""Every system that is timed: where its code is, which stage times it, and on what.
+
+The first six follow "Making Dr GRPO go brrr".
+
+    generate                a growing cache, with the inputs copied to the GPU for each call
+    generate_torch_compile  the same on torch.compile(model), whose `generate` is not compiled
+    generate_gpu_inputs     the same with the inputs kept on the GPU
+    generate_static         a static cache, reused between calls, with compilation off
+    generate_compiled       the same with it on, so transformers replays CUDA graphs
+    generate_kernel_naive   our kernel in that step as a raw launch, which breaks the graph
+    generate_kernel_op      the same code calling the custom op: `use_fused_attention`
+    stock_graph             plain PyTorch with a compiled layer and one CUDA graph a step
+    drgrpo                  the engine, its weight refresh included
+    drgrpo_portable         the engine on the kernels that sm_80 to sm_89 get
+    plain_step              a training step with `generate`, bf16 weights and whole logits
+    drgrpo_step             our training step on random weights
+    drgrpo_trainer          the training loop's own step
+    vllm                    offline, with its prefix cache emptied between rollouts
+    generate_batch          transformers' continuous batching, which takes minutes on SDPA
+    trl                     GRPOTrainer, generating through transformers
+    trl_vllm                with vLLM in colocate mode: no sleep mode or importance correction
+    trl_drgrpo              with our engine as its rollout_func
+
+The `article` workload is `small` with the `article` preset's top-p, epochs and KL.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple

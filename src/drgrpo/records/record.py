@@ -42,20 +42,20 @@ class Record(Outcome):
 
     format: int = FORMAT
     stage: str
-    finished: str
+    finished: str  # in UTC
     seconds: float
     command: list[str]
     code: provenance.Code
     versions: dict[str, str]
     hardware: provenance.Hardware
-    model_revision: str | None
+    model_revision: str | None  # the hub commit or a folder's hash, if the stage loads the model
     config: dict[str, Any]
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # the part of the config that shapes the stage
     fingerprints: dict[str, str] = Field(default_factory=dict)  # of the code and the user's files
     inputs: dict[str, str]
-    outside_inputs: dict[str, str]
-    outputs: dict[str, str]
-    seal: str = ""
+    outside_inputs: dict[str, str]  # what it read outside this run
+    outputs: dict[str, str]  # less hidden files
+    seal: str = ""  # a hash of the other fields, and all that covers a figure with no samples
 
     @property
     def upstream(self) -> list[str]:

@@ -1,4 +1,9 @@
-"""headline.csv: one row per figure, with the card and the commit that it was measured on."""
+"""headline.csv: one row per figure, with the card and the commit that it was measured on.
+
+The measures are rollout, attention, train_step, update, peak_memory, the accuracies and the user's
+rewards. For a score, the workload is the model's name and the system is `before`, `after`, or for a
+reward also `gain`, `gain_low` and `gain_high`.
+"""
 
 import csv
 import io

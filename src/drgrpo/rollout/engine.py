@@ -34,10 +34,18 @@ class Rollout:
 class Engine:
     """Decodes with a model's weights as they are at each call, on the model's device.
 
-    `vocab_size` leaves out embedding rows that no token uses; by default it is the length of the
-    tokenizer stored with the model. `memory_gib` bounds the KV cache; by default it is a quarter
-    of the device's memory. `kernels="torch"` runs a GPU on the kernels' references, as a CPU does.
-    `_decoder` is the trainer's own copy of the weights, which it keeps up to date itself.
+    vocab_size  Ids from here on are never sampled, as Qwen has embedding rows that no token uses.
+                By default, the length of the tokenizer stored with the model.
+    eos_ids     By default, all in the model's config and generation config.
+    kernels     "torch" runs a GPU on the kernels' references, as a CPU always does.
+    dtype       Of the engine's weights and cache. By default bf16 from sm_80 on, fp32 on an older
+                card, and the model's on a CPU.
+    memory_gib  The most that the KV cache takes. By default, a quarter of the device's memory.
+    _decoder    The trainer's own copy of the weights, which it keeps up to date itself.
+
+    Up to 1,024 rows decode at once, or fewer if the cache is smaller, and the rest take the place
+    of finished ones. A prompt and its completion must fit the cache and the model's context. The
+    cache is kept between calls; a request that outgrows it gets a new one, and new CUDA graphs.
     """
 
     def __init__(
@@ -85,11 +93,14 @@ class Engine:
         on_progress: Callable[[int], None] | None = None,
         on_finished: Callable[[list[int], Rollout], None] | None = None,
     ) -> Rollout:
-        """Temperature 0 is greedy. A token's randomness depends on the seed, its position and
-        `first_row` plus its row, and on nothing else in the batch.
+        """Temperature 0 is greedy, with log-probs at temperature 1. `top_k` applies before
+        `top_p`, and both keep ties. `ignore_eos` runs every row to the cap.
 
-        `on_finished` gets rows that have ended, and their part of the result on the CPU. It is
-        called while the GPU decodes the others.
+        A token's randomness depends on the seed, its position and `first_row` plus its row. So the
+        same call repeats on the same card, but in another batch bf16 rounding can tip a close draw.
+
+        `on_progress` gets the number of rows that have just ended. `on_finished` gets their numbers
+        and their part of the result on the CPU, while the GPU decodes the others.
         """
         settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
         self._check(prompts, group_size, max_new_tokens, seed)
