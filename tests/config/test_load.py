@@ -118,7 +118,8 @@ def test_a_wrong_setting_is_named_in_one_line(overrides, message):
         ("update.kl: 1\nupdate:\n  kl: 2", "gives update.kl on lines 1 and 3"),
         ("a: &a [*a]", "not valid YAML"),
         (None, "cannot read"),
-        ("steps: [1", "not valid YAML"),
+        ("steps: [1", "not valid YAML: "),
+        ("steps:\xa01\nseed: 1", "no-break spaces"),
         ("- steps", "must hold settings"),
     ],
 )

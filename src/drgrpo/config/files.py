@@ -21,7 +21,9 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        pasted = " (it holds no-break spaces: retype them)" * (b"\xc2\xa0" in content)
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML{pasted}: {cause}") from None
     for name, count in Counter(name for name, _, _ in entries).items():
         if count > 1:
             lines = [str(key.start_mark.line + 1) for other, key, _ in entries if other == name]
