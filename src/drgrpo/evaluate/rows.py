@@ -1,4 +1,10 @@
-"""A kept completion: one row of before.jsonl or after.jsonl."""
+"""A kept completion: one row of before.jsonl or after.jsonl.
+
+It holds the problem (`index`, `question`, `answer`, a chat's `messages`), the `completion` with its
+count of `tokens` and whether it `finished`, and the `strict` and `lenient` grades with the
+`marker`, `checker` and `grader` version (1 if absent) behind them. Reward functions add the total
+`reward` and the unweighted `rewards`, and pass@k adds the `samples`.
+"""
 
 import math
 from collections.abc import Mapping
