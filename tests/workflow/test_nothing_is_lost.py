@@ -101,6 +101,17 @@ def test_a_second_fit_keeps_the_first(tiny_task, start, caplog):
     assert audit("results/python") == []
 
 
+def test_evaluating_a_run_of_fit_gives_a_command_that_scores_it_and_leaves_it(tiny_task):
+    settings = yaml.safe_load(Path("tiny.yaml").read_text()) | {"steps": 1}
+    data = settings.pop("data")
+    package.fit([{"question": "1 + 1?", "answer": 2}], **settings)
+    before = contents("results/python")
+    refusal = drgrpo("evaluate", "run=python", succeeds=False)
+    drgrpo(*refusal.partition("with: drgrpo ")[2].replace("FILE", data).split())
+    assert Path("results/python-scored/evaluate/after.jsonl").exists()
+    assert contents("results/python") == before
+
+
 def test_without_hard_links_the_run_is_copied(finished, monkeypatch):
     from drgrpo.stages.replaced import install
 

@@ -38,6 +38,8 @@ def check_inputs(config: Config, stage: str) -> None:
                     f"{config.gpu}: run that first or add --upstream, or set kernels=torch"
                 )
         elif finished_record(folder) is None:
+            if stage == "evaluate":
+                _refuse_a_run_of_fit(config)
             raise UserError(
                 f"{stage} needs {folder.name}, which has not finished in {folder.parent}: "
                 "run that first or add --upstream"
@@ -45,6 +47,17 @@ def check_inputs(config: Config, stage: str) -> None:
         # A sweep's members have settings of their own, and a report shows the last sweep as it is.
         elif folder.parent == config.run_folder and folder.name not in ("sweep", "ablation"):
             _check_settings(config, stage, folder.name)
+
+
+def _refuse_a_run_of_fit(config: Config) -> None:
+    """The usual advice, to run the earlier stages, would train it again on other problems."""
+    run, trained = config.run_folder, finished_record(config.folder("train"))
+    if trained and not trained.inputs:
+        raise UserError(
+            f"{run} was trained by fit(), so it has no test split. Score its model with: drgrpo "
+            f"evaluate --upstream --configfile {run}/config.yaml run={config.run}-scored "
+            f"model={run}/train/model steps=0 data=FILE"
+        )
 
 
 def _check_settings(config: Config, stage: str, earlier: str) -> None:
