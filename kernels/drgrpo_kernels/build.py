@@ -1,19 +1,14 @@
 """Builds many libraries side by side, in forks that inherit the imports of torch and the DSL."""
 
-import ctypes
 import gc
 import multiprocessing
-import os
-import signal
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import as_completed
 from typing import Any
 
 from drgrpo_kernels import library
-from drgrpo_kernels.library import KernelError, Variant
-
-PR_SET_PDEATHSIG = 1
+from drgrpo_kernels.library import Variant
+from drgrpo_kernels.pool import processes
 
 
 def ensure_all_built(
@@ -31,21 +26,11 @@ def _build_in_forks(
     variants: list[Variant], architecture: str, advance: Callable[[int], None]
 ) -> None:
     build = library.builder()
-    workers = min(len(variants), len(os.sched_getaffinity(0)))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent)
     gc.freeze()  # CUDA does not work in a fork, so none may collect our tensors or graphs
     try:
-        for job in as_completed([pool.submit(build, v, architecture) for v in variants]):
-            job.result()
-            advance(1)
-    except BrokenProcessPool as error:
-        raise KernelError("A process that built kernels crashed or ran out of memory") from error
+        with processes(len(variants), "fork") as pool:
+            for job in as_completed([pool.submit(build, v, architecture) for v in variants]):
+                job.result()
+                advance(1)
     finally:
         gc.unfreeze()
-        pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """Leaves Ctrl-C to the parent, and dies with it: an orphan would hold its GPU memory."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

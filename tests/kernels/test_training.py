@@ -11,9 +11,9 @@ from drgrpo_kernels.training.check import verify
 from drgrpo_kernels.verify.case import Draw
 from drgrpo_kernels.verify.compare import Expected
 
-QWEN = 896, 4864, (14, 2, 64), (151_665, 151_936)
-HEAD_128 = 1024, 1000, (4, 2, 128), (4000, 4000)
-SMALL = 128, 72, (4, 2, 64), (300, 320)
+QWEN = 896, 4864, (14, 2, 64), 151_936
+HEAD_128 = 1024, 1000, (4, 2, 128), 4000
+SMALL = 128, 72, (4, 2, 64), 320
 SHARED_BYTES = {86: 99 << 10, 90: 227 << 10}
 
 

@@ -1,5 +1,6 @@
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.stages.kernels import build_kernels, verify_kernels
 from drgrpo_kernels import library, pointwise
+from drgrpo_kernels.verify import Check
 from drgrpo_kernels.verify.compare import Expected
 
 
@@ -55,6 +57,9 @@ def test_the_libraries_on_record_are_the_ones_that_are_checked(tiny_model_folder
         expected = Expected(case, "cpu")
         yield "eager", expected.worst(expected.run(case.op))
 
+    def check_training(sizes):
+        return [Check("training", str(sizes), "eager", 0.1, 0.2)]
+
     pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
     variants = [pointwise.variant(kernel, 128) for kernel in ("rms_norm", "swiglu")]
     monkeypatch.setattr("drgrpo.stages.kernels.needed_variants", lambda *_: variants)
@@ -68,8 +73,11 @@ def test_the_libraries_on_record_are_the_ones_that_are_checked(tiny_model_folder
     monkeypatch.setattr("drgrpo.stages.kernels.why_no_kernels_run", lambda _: None)
     monkeypatch.setattr(library, "card", lambda: library.Card("Card", "sm_90a", 8))
     monkeypatch.setattr("drgrpo_kernels.verify.check", check_on_the_cpu)
+    monkeypatch.setattr("drgrpo.stages.kernels.processes", lambda *_: ThreadPoolExecutor())
+    monkeypatch.setattr("drgrpo.stages.kernels.check_and_stamp", check_training)
     checks = verify_kernels(config, Path("verified")).details["checks"]
-    assert [list(check) for check in checks] == [["kernel", "case", "mode", "error", "limit"]] * 4
+    assert [list(check) for check in checks] == [["kernel", "case", "mode", "error", "limit"]] * 5
+    assert checks[-1]["kernel"] == "training"
     (folder / next(iter(libraries))).write_bytes(b"another")
     with pytest.raises(UserError, match="not the library that would run"):
         verify_kernels(config, Path("verified"))

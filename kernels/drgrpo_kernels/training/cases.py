@@ -14,12 +14,13 @@ from drgrpo_kernels.verify.case import Case, Draw
 # A prompt's length, then its completions': on both sides of every tile's edge.
 GROUPS = ((1, 1, 130), (70, 64, 2, 63, 129), (128,), (33, 19, 65))
 TOKENS = sum(map(sum, GROUPS))
+UNUSED_ROWS = 11  # of the head: no token has them
 
 
 def cases(
-    ops: Any, width: int, mlp_width: int, heads: tuple[int, int, int], vocab: tuple[int, int]
+    ops: Any, width: int, mlp_width: int, heads: tuple[int, int, int], vocab_rows: int
 ) -> list[Case]:
-    """`heads` is Hq, Hkv and D; `vocab` the tokens that are used, and the rows."""
+    """`heads` is Hq, Hkv and D."""
 
     def case(name: str, call: Callable[..., Tensor], arguments: Callable[[Draw], Any]) -> Case:
         return Case(name, partial(call, ops), partial(call, reference), arguments)
@@ -49,10 +50,11 @@ def cases(
         return draw.normal(TOKENS, width), weight, down, draw.normal(TOKENS, 2 * mlp_width)
 
     def logits(draw: Draw) -> tuple[Any, ...]:
-        values, targets = draw.normal(64, vocab[1], scale=2), draw.order(vocab[0])[:64]
-        values[:, vocab[0] :] = 100  # rows that no token uses
-        values[0, targets[0]], targets[1] = 14, vocab[0] - 1  # nearly certain; the last token
-        return values, targets, vocab[0], 1.25, 100 * draw.normal(64).float()
+        vocab = vocab_rows - UNUSED_ROWS
+        values, targets = draw.normal(64, vocab_rows, scale=2), draw.order(vocab)[:64]
+        values[:, vocab:] = 100
+        values[0, targets[0]], targets[1] = 14, vocab - 1  # nearly certain; the last token
+        return values, targets, vocab, 1.25, 100 * draw.normal(64).float()
 
     return [
         case("norm", _norm, rows),

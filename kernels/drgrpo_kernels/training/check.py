@@ -3,6 +3,7 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,16 +19,18 @@ from drgrpo_kernels.verify.compare import Expected
 
 def checked_ops(*sizes: Any) -> Any:
     """The module of fused ops. `sizes` are as `cases` takes them."""
-    from drgrpo_kernels.training import fused  # Triton comes only with PyTorch's CUDA builds
+    if not _stamp(sizes).exists():
+        check_and_stamp(sizes)
+    return _fused()
 
-    source = hash_source(sorted(library.PACKAGE.glob("training/*.py")))
-    key = repr((source, sizes, library.card().name, version("triton")))
-    stamp = library.cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.verified"
-    if not stamp.exists():
-        verify(cases(fused, *sizes))
-        stamp.parent.mkdir(parents=True, exist_ok=True)
-        stamp.touch()
-    return fused
+
+def check_and_stamp(sizes: tuple[Any, ...]) -> list[Check]:
+    stamp = _stamp(sizes)
+    stamp.unlink(missing_ok=True)
+    checks = verify(cases(_fused(), *sizes))
+    stamp.parent.mkdir(parents=True, exist_ok=True)
+    stamp.touch()
+    return checks
 
 
 @torch.no_grad()
@@ -49,3 +52,15 @@ def verify(every: list[Case]) -> list[Check]:
     if failures:
         raise KernelError(f"The training kernels failed their check ({'; '.join(failures)})")
     return checks
+
+
+def _fused() -> Any:
+    from drgrpo_kernels.training import fused  # Triton comes only with PyTorch's CUDA builds
+
+    return fused
+
+
+def _stamp(sizes: tuple[Any, ...]) -> Path:
+    source = hash_source(sorted(library.PACKAGE.glob("training/*.py")))
+    key = repr((source, sizes, library.card().name, version("triton")))
+    return library.cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.verified"

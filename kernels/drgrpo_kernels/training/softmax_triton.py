@@ -34,8 +34,8 @@ def score_backward_(
     launch(
         _softmax,
         (len(logits),),
-        (logits, targets, slopes, logprobs, entropy, float(scale), float(entropy_slope)),
-        (vocab, logits.shape[1], RUNS),
+        (logits, targets, slopes, logprobs, entropy, float(scale), float(entropy_slope), vocab),
+        (logits.shape[1], RUNS),
         num_warps=WARPS,
     )
     return logprobs, entropy
@@ -46,17 +46,17 @@ def _load(
     gRow: tl.tensor,
     part: tl.tensor,
     scale: tl.tensor,
-    VOCAB: tl.constexpr,
+    vocab: tl.tensor,
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> tuple:
     """Columns, and their scaled logits in units of log2."""
     column = 8 * (part * RUNS + tl.arange(0, RUNS)[:, None]) + tl.arange(0, 8)[None, :]
     logits = tl.load(gRow + column, column < WIDTH, 0).to(tl.float32)
-    return column, tl.where(column < VOCAB, logits * (scale * LOG2_E), IMPOSSIBLE)
+    return column, tl.where(column < vocab, logits * (scale * LOG2_E), IMPOSSIBLE)
 
 
-@triton.jit(do_not_specialize_on_alignment=["gTargets", "gSlopes"])
+@triton.jit(do_not_specialize=["vocab"], do_not_specialize_on_alignment=["gTargets", "gSlopes"])
 def _softmax(
     gLogits: tl.tensor,
     gTargets: tl.tensor,
@@ -65,7 +65,7 @@ def _softmax(
     gEntropy: tl.tensor,
     scale: tl.tensor,
     entropy_slope: tl.tensor,
-    VOCAB: tl.constexpr,
+    vocab: tl.tensor,
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
@@ -78,7 +78,7 @@ def _softmax(
     top = tl.full((RUNS,), IMPOSSIBLE, tl.float32)
     total, moment = tl.zeros((RUNS,), tl.float32), tl.zeros((RUNS,), tl.float32)
     for part in range(PARTS):
-        _, z = _load(gRow, part, scale, VOCAB, WIDTH, RUNS)
+        _, z = _load(gRow, part, scale, vocab, WIDTH, RUNS)
         higher = tl.maximum(top, tl.max(z, 1))
         z -= higher[:, None]
         weights, decay = tl.exp2(z), tl.exp2(top - higher)
@@ -95,7 +95,7 @@ def _softmax(
     if gSlopes is not None:
         slope, spread = tl.load(gSlopes + row) * scale, entropy_slope * scale / LOG2_E
         for part in range(PARTS):
-            column, z = _load(gRow, PARTS - 1 - part, scale, VOCAB, WIDTH, RUNS)
+            column, z = _load(gRow, PARTS - 1 - part, scale, vocab, WIDTH, RUNS)
             z = z - peak - log_whole
             gradient = tl.where(column == target, slope, 0) - tl.exp2(z) * (
                 slope + spread * (z + entropy)

@@ -90,7 +90,6 @@ SYSTEMS = {
         FUSED,
         "rollouts:portable",
         {"small": 4, "wide": 10},
-        ("small", "wide"),
         environment={"DRGRPO_ARCHITECTURE": PORTABLE},
     ),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -51,6 +52,12 @@ def needed_variants(shape: Shape, architecture: str) -> list[Variant]:
         if linear.beats_cublas(card, fewer + 1, inputs, outputs, **fused)
     ]
     return list(dict.fromkeys(variants))
+
+
+def training_sizes(shape: Shape) -> tuple[Any, ...]:
+    """What the training kernels are compiled and checked for."""
+    heads = shape.query_heads, shape.kv_heads, shape.head_size
+    return shape.width, shape.mlp_width, heads, shape.vocab_rows
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import asdict
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -20,11 +21,14 @@ from drgrpo.rollout.backend import (
     TORCH_KERNELS,
     naming_the_fallback,
     needed_variants,
+    training_sizes,
     why_no_kernels_run,
 )
 from drgrpo_kernels import library
 from drgrpo_kernels.build import ensure_all_built
 from drgrpo_kernels.library import KernelError, Variant
+from drgrpo_kernels.pool import processes
+from drgrpo_kernels.training.check import check_and_stamp
 from drgrpo_kernels.verify import verify
 
 ARCHITECTURE_WITHOUT_A_GPU = "sm_90a"
@@ -73,12 +77,16 @@ def verify_kernels(config: Config, folder: Path) -> Outcome:
     if reason := why_no_kernels_run(config.kernels):
         return Outcome(skipped=reason)
     with naming_the_fallback():
-        architecture = library.card().architecture
-        variants = _variants(_shapes(config), architecture)
+        architecture, shapes = library.card().architecture, _shapes(config)
+        variants = _variants(shapes, architecture)
+        sizes = list(dict.fromkeys(map(training_sizes, shapes)))
         for variant in variants:
             _require_same_library(config, variant, architecture)
-        with progress("Verifying kernels", len(variants)) as advance:
-            checks = verify(variants, advance)
+        # Triton compiles the training kernels while the others are checked.
+        with processes(len(sizes), "spawn") as pool:
+            training = pool.map(check_and_stamp, sizes)
+            with progress("Verifying kernels", len(variants)) as advance:
+                checks = [*verify(variants, advance), *chain.from_iterable(training)]
     return Outcome(details={"checks": list(map(asdict, checks))})
 
 

@@ -18,7 +18,7 @@ from drgrpo.errors import UserError
 from drgrpo.model.decoder import Decoder
 from drgrpo.objective import k3_divergence
 from drgrpo.rollout import Rollout
-from drgrpo.rollout.backend import naming_the_fallback
+from drgrpo.rollout.backend import naming_the_fallback, training_sizes
 from drgrpo.train import ranks
 from drgrpo.train.batches import MicroBatch, micro_batches
 from drgrpo.train.budget import gpu_bytes, micro_batch_budget
@@ -64,11 +64,8 @@ class Updater:
         )
         ops = reference
         if fused:
-            heads = shape.query_heads, shape.kv_heads, shape.head_size
             with naming_the_fallback():
-                ops = checked_ops(
-                    shape.width, shape.mlp_width, heads, (vocab_size, shape.vocab_rows)
-                )
+                ops = checked_ops(*training_sizes(shape))
         self.head = Head(ops, vocab_size, temperature, chunk_tokens)
         self.forward: Callable[..., Pass] = partial(FusedPass, ops) if fused else AutogradPass
 
