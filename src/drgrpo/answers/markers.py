@@ -14,6 +14,7 @@ _MARKER = re.compile(
     r"|(?P<phrase>\banswer(?: is\b|\*{0,2}:)))",
     re.IGNORECASE,
 )
+_IN_A_MARKER = ("####", "\\boxed", "answer")
 _END_OF_ANSWER = re.compile(r"\n|</(?:answer|think|reasoning)>|<\|")
 _NUMBERED_TITLE = re.compile(
     r"[*(]*(?:\d(?:\.\d)*[.):]|\d\d[.):](?!.*\.$)|\d(?:st|nd|rd|th))[* ]+[^\W\d]"
@@ -57,6 +58,9 @@ def marked(
 
     `numeric` says that the answer is a number, so that words after #### are only a heading.
     """
+    folded = completion.casefold()
+    if not any(word in folded for word in _IN_A_MARKER):  # far quicker than the pattern
+        return
     markers = list(_MARKER.finditer(completion))
     if len(markers) > 1:
         markers = _before_a_new_question(markers, numeric)

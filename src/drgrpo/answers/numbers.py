@@ -18,6 +18,7 @@ _NUMBER = re.compile(
     r"(?P<scale>(?:(?: *(?i:hundred|thousand|[mb]illion|trillion)s?|[kKM]|bn)(?![\w-])){1,3})?",
     re.ASCII,
 )
+_IN_NO_NUMBER = "=fgpwy"  # so a search for the last number may start at one of these
 _LEAD_IN = re.compile(r"[\s:*_(\[]*(?:between |either |[a-zA-Z] *= *)?")
 # After a number, these make it a term, as in 10-3, 2:30, 2^10, 2x or 2 thirds.
 _GOES_ON = re.compile(
@@ -95,7 +96,8 @@ def last_number(text: str) -> Fraction | None:
     line = plain(text[start : end + 40])
     line = _AREA.sub(r"\1", line) if "^" in line else line
     last = max(map(line.rfind, "0123456789"))
-    *_, match = None, *_NUMBER.finditer(line, max(0, line.rfind("=", 0, last)))
+    after = max(0, *(line.rfind(each, 0, last) for each in _IN_NO_NUMBER))
+    *_, match = None, *_NUMBER.finditer(line, after)
     if match is None or _LAST_TERM.search(line, max(0, match.start() - 24), match.start()):
         return None
     return _value(match)
