@@ -143,13 +143,14 @@ def _memory(config: Config) -> str:
         config.update, load_architecture(config.model, config.model_revision), device
     )
     size = backend.compute_dtype(device).itemsize
-    tokens, recompute, _ = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
+    passes = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
+    tokens = passes.tokens + passes.replayed_tokens
     per_prompt = config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
     cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
     parts = {
         "weights": budget.fixed_bytes(config.update, shape, parameters, size),
         "cache": min(cache, default_budget(device)),
-        "activations": tokens * budget.bytes_per_token(shape, size, recompute),
+        "activations": tokens * budget.bytes_per_token(shape, size, passes.recompute),
     }
     shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())
     found = f"training needs about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB"

@@ -46,9 +46,15 @@ def test_a_small_card_recomputes_long_passes_in_the_room_of_short_ones():
 def test_a_full_cache_and_a_full_micro_batch_leave_room_for_the_allocator(model, rank, gib):
     architecture, config, card = shaped_config(model), UpdateConfig(lora_rank=rank), gib * 2**30
     shape, count = Shape.of(architecture), parameter_count(architecture)
-    tokens, recompute, _ = micro_batch_budget(config, shape, count, 2, card)
+    tokens, recompute, *_ = micro_batch_budget(config, shape, count, 2, card)
     activations = tokens * bytes_per_token(shape, 2, recompute)
     assert fixed_bytes(config, shape, count, 2) + card / 4 + 1.25 * activations < card
+
+
+def test_only_a_card_with_memory_to_spare_replays_short_passes():
+    assert [for_qwen(gib).replayed_tokens > 0 for gib in (14, 24, 48, 80)] == [False] * 3 + [True]
+    assert for_qwen(24, micro_batch_tokens=500).replayed_tokens == 0
+    assert for_qwen(80, micro_batch_tokens=500).replayed_tokens == 500
 
 
 def test_the_reference_model_is_given_room():

@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.train import budget
+from drgrpo.train.layers import Layers
 from drgrpo.train.lora import LoraWeights
 from drgrpo.train.losses import Objective
 from drgrpo.train.passes import FusedPass
@@ -49,7 +51,7 @@ def test_peft_reads_the_adapter_and_has_its_logits_and_gradient(
     objective = Objective(UpdateConfig(gradient_clip=1e9, micro_batch_tokens=30))
     updater = engine_and_updater(weights, objective, 320, 1.0)[1]
     if by_hand:
-        updater.forward = lambda *arguments: FusedPass(reference, *arguments)
+        updater.forward = partial(FusedPass, partial(Layers, reference))
     updater.step(prompts, rollout, rewards)
 
     rows = []

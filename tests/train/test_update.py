@@ -12,6 +12,7 @@ from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.rollout import Engine
+from drgrpo.train.layers import Layers
 from drgrpo.train.losses import Objective
 from drgrpo.train.passes import FusedPass
 from drgrpo.train.update import Updater
@@ -27,7 +28,7 @@ def updater_for(model, dtype=torch.float32, by_hand=False, own=None, **changes):
     weights, on_gpu = FullWeights(model, dtype, bool(config.kl)), model.device.type == "cuda"
     updater = Updater(weights, Objective(config, own), VOCAB, TEMPERATURE, by_hand and on_gpu)
     if by_hand and not on_gpu:
-        updater.forward = partial(FusedPass, reference_ops)
+        updater.forward = partial(FusedPass, partial(Layers, reference_ops))
     return updater
 
 

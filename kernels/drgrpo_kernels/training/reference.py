@@ -130,9 +130,10 @@ def _heads(qkv: Tensor, kv_heads: int, size: int) -> tuple[Tensor, Tensor, Tenso
 
 def _places(segments: Segments) -> Iterator[tuple[Tensor, Tensor]]:
     """Each segment's own tokens, and all that it attends to."""
-    keys = segments.key_index.split(segments.key_bounds.diff().tolist())
+    keys = segments.key_index.tensor_split(segments.key_bounds.tolist())[1:-1]
     for at, length in zip(keys, segments.query_bounds.diff().tolist(), strict=True):
-        yield at[-length:], at
+        if length:
+            yield at[-length:], at
 
 
 def _score(

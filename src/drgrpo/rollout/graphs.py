@@ -21,13 +21,27 @@ class Graphs:
         if len(self._graphs) == MAX_GRAPHS:
             torch.cuda.synchronize()
             self._reset()
+        (self._graphs[key],) = self.capture(work)
+
+    def capture(self, *works: Callable[[], None]) -> list[torch.cuda.CUDAGraph]:
+        """Does the works once, in turn, and returns their graphs."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            work()  # this one counts, and loads the libraries, which capture forbids
-            self._graphs[key] = self._capture(work)
+            for work in works:
+                work()  # this one counts, and loads the libraries, which capture forbids
+            graphs = [self._record(work) for work in works]
         torch.cuda.current_stream().wait_stream(self._stream)
+        return graphs
 
-    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def reserve(self, size: int) -> None:
+        """Gives the graphs one block of bytes to split, or each larger one would add its own."""
+        torch.cuda.empty_cache()  # a capture cannot take memory back from it
+        with torch.cuda.stream(self._stream):
+            self._holder = self._record(
+                lambda: torch.empty(size, dtype=torch.uint8, device="cuda")[0].zero_()
+            )
+
+    def _record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Not torch.cuda.graph, which empties the allocator's cache for training to refill."""
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # collecting an old graph in mid-capture would spoil this one

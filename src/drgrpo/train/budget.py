@@ -15,6 +15,7 @@ RECOMPUTE_UNDER_TOKENS = 3072  # shorter passes leave the products too narrow fo
 MOST_TOKENS = 24576  # longer passes are no faster
 CHUNK_TOKENS = (2048, 8192)  # the head's on a GPU, from a small card to a large one
 PLAIN_CHUNK_TOKENS = 256  # without our kernel, logits have several fp32 copies
+REPLAYED_BYTES = 6 << 30  # of activations. A longer pass keeps a Hopper busy without a graph.
 SUGGESTED_RANK = 16
 # Of the free memory. Micro-batches differ in size, so the allocator's blocks never quite fit them.
 ACTIVATIONS_SHARE = 0.75
@@ -24,6 +25,7 @@ class Budget(NamedTuple):
     tokens: int
     recompute: bool = False  # keep each layer's input alone, and run it again in the backward pass
     chunk_tokens: int = PLAIN_CHUNK_TOKENS
+    replayed_tokens: int = 0  # passes up to this long are CUDA graphs, with memory of their own
 
 
 def micro_batch_budget(
@@ -43,11 +45,16 @@ def micro_batch_budget(
     recompute = spare < RECOMPUTE_UNDER_TOKENS * bytes_per_token(
         shape, value_bytes, recompute=False
     )
-    fitting = max(FEWEST_TOKENS, int(spare / bytes_per_token(shape, value_bytes, recompute)))
+    per_token = bytes_per_token(shape, value_bytes, recompute)
+    fitting = max(FEWEST_TOKENS, int(spare / per_token))
     chunk = CHUNK_TOKENS[fitting > 1.25 * MOST_TOKENS and not recompute]
     addressable = 2**31 // shape.qkv_width  # attention's offsets are 32 bits
     tokens = min(config.micro_batch_tokens or min(fitting, MOST_TOKENS), addressable)
-    return Budget(tokens, recompute, chunk if fused else PLAIN_CHUNK_TOKENS)
+    if not fused:
+        return Budget(tokens, recompute)
+    replayed = min(tokens, REPLAYED_BYTES // per_token)
+    roomy = fitting >= max(tokens, MOST_TOKENS) + replayed and not recompute
+    return Budget(tokens, recompute, chunk, replayed if roomy else 0)
 
 
 def require_room(config: UpdateConfig, architecture: Any, device: torch.device) -> None:

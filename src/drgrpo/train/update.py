@@ -25,6 +25,7 @@ from drgrpo.train.budget import gpu_bytes, micro_batch_budget
 from drgrpo.train.head import Head, Scored
 from drgrpo.train.losses import Objective
 from drgrpo.train.passes import AutogradPass, FusedPass, Pass
+from drgrpo.train.replay import Replays
 from drgrpo.train.weights import Weights
 from drgrpo_kernels.training import reference
 from drgrpo_kernels.training.check import checked_ops
@@ -59,7 +60,7 @@ class Updater:
             weights.trained.values(), config.learning_rate, config.betas, weight_decay=0, fused=True
         )
         parameters = sum(weight.numel() for weight in policy.parameters())
-        self.micro_batch_tokens, policy.recompute, chunk_tokens = micro_batch_budget(
+        self.micro_batch_tokens, policy.recompute, chunk_tokens, replayed = micro_batch_budget(
             config, shape, parameters, policy.head.itemsize, gpu_bytes(policy.device), fused
         )
         ops = reference
@@ -67,7 +68,9 @@ class Updater:
             with naming_the_fallback():
                 ops = checked_ops(*training_sizes(shape))
         self.head = Head(ops, vocab_size, temperature, chunk_tokens)
-        self.forward: Callable[..., Pass] = partial(FusedPass, ops) if fused else AutogradPass
+        self.forward: Callable[..., Pass] = (
+            partial(FusedPass, Replays(ops, policy, replayed)) if fused else AutogradPass
+        )
 
     def schedule(self, step: int, steps: int) -> None:
         """Sets the learning rate for a step, counted from 1."""
