@@ -1,4 +1,4 @@
-# The runs behind results/reference/: SmolLM2-360M-Instruct on GSM8K, and the timings.
+# The ablation and the peers' timings in results/reference/: SmolLM2-360M-Instruct on GSM8K.
 # docs/learning.md and docs/performance.md have the commands.
 preset: gpu
 run: smollm2
