@@ -20,7 +20,7 @@ from drgrpo_kernels.pointwise import rms_norm_reference, swiglu_reference
 
 # A variant is tuned for one of these row counts, and serves those down to the one before.
 # The last also serves more rows.
-TUNED_ROWS = (16, 32, 64, 128, 256, 512)
+TUNED_ROWS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512)
 
 
 def reference(

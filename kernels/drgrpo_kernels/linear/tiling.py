@@ -51,7 +51,7 @@ def streamed_on_hopper(
     if rows > TILE_ROWS or share > WARPS or block_bytes > BLOCK_WEIGHT_BYTES:
         return None
     if normed and not gated and is_small(inputs, outputs, gated):
-        return unstaged(MULTIPROCESSORS, rows, inputs, outputs, normed, gated)
+        return unstaged(MULTIPROCESSORS, rows, inputs, outputs, normed, gated, overlapped=True)
 
     # Clusters of four fit one wave only if two blocks can share a multiprocessor.
     fours = inputs >= SHORT_INPUTS and inputs % (4 * CHUNK) == 0
@@ -66,7 +66,13 @@ def streamed_on_hopper(
 
 
 def unstaged(
-    multiprocessors: int, rows: int, inputs: int, outputs: int, normed: bool, gated: bool
+    multiprocessors: int,
+    rows: int,
+    inputs: int,
+    outputs: int,
+    normed: bool,
+    gated: bool,
+    overlapped: bool = False,
 ) -> dict[str, int]:
     """For any card: the block that brings the fewest bytes to the busiest multiprocessor."""
     row_blocks, all_tiles = min(rows, MOST_STREAMED_ROWS) // TILE_ROWS, outputs // TILE_FEATURES
@@ -87,9 +93,10 @@ def unstaged(
     choices = range(1, min(MOST_GATED_TILES if gated else WARPS, all_tiles) + 1)
     tiles = min(choices, key=lambda tiles: busiest(tiles) * loads(tiles))
     warps, resident = _warps(inputs, tiles), 1
+    brief = rows <= TILE_ROWS and inputs < SHORT_INPUTS and not (gated or overlapped)
     if busiest(tiles) > 1 and depth(warps, MOST_CROWDED_LOADS) > 1:
         resident = 2
-    elif tiles == 1 and inputs >= 2 * LONG_INPUTS:
+    elif brief or (tiles == 1 and inputs >= 2 * LONG_INPUTS):
         warps *= 2
     most_loads = MOST_LOADS if resident == 1 and warps <= WARPS else MOST_CROWDED_LOADS
     plan = {"tiles": tiles, "warps": warps, "splits": 1}
@@ -99,12 +106,16 @@ def unstaged(
 def tiled(rows: int, inputs: int, outputs: int, normed: bool, gated: bool) -> dict[str, int]:
     """The narrowest tiles that cover `rows` rows in the fewest waves of blocks."""
     long = inputs >= (LONG_INPUTS if rows > GROUP_ROWS else SHORT_INPUTS) and not (normed or gated)
-    splits = 1 if not long else 4 if rows <= MANY_ROWS else 2
+    longest = long and inputs >= 2 * LONG_INPUTS
+    splits = 1 if not long else 4 if rows <= (MANY_ROWS if longest else 2 * GROUP_ROWS) else 2
+    if not (long or gated):  # a closer fit gains these nothing, and is one more kernel to build
+        rows = 1 << (rows - 1).bit_length()
 
     def share(groups: int) -> int:
         return _ceil(outputs, _wave(splits) // splits // _ceil(rows, groups * GROUP_ROWS))
 
-    groups = 2 if rows > GROUP_ROWS and (long or share(1) > MOST_FEATURES) else 1
+    paired = longest or splits == 4 or share(1) > MOST_FEATURES
+    groups = 2 if rows > GROUP_ROWS and paired else 1
     rounds = _ceil(share(groups), MOST_FEATURES)
     features = max(8 * _ceil(share(groups), 8 * rounds), FEWEST_FEATURES)
 
