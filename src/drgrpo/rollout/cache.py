@@ -8,7 +8,7 @@ import torch
 from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
 
-MAX_SLOTS = 1024  # more rows at once are no faster per row
+MAX_SLOTS = 2048  # the products then keep the tensor cores busy
 DEFAULT_MEMORY_SHARE = 0.25
 PROMPT_SLACK = 256  # prefill rounds its token count up to a multiple of this
 

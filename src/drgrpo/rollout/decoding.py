@@ -17,8 +17,9 @@ STEPS_AHEAD = 2  # queued behind a poll, so that the GPU works while the host re
 
 
 def bucket(rows: int) -> int:
-    """The batch size that serves this many live rows: 16, 32, then multiples of 64."""
-    return 16 if rows <= 16 else 32 if rows <= 32 else -(-rows // 64) * 64
+    """The batch size that serves this many live rows: 16, 32, then multiples of 64 or of 128."""
+    unit = 16 if rows <= 32 else 64 if rows <= 512 else 128
+    return -(-rows // unit) * unit
 
 
 class Decoding:

@@ -43,7 +43,7 @@ class Engine:
     memory_gib  The most that the KV cache takes. By default, a quarter of the device's memory.
     _decoder    The trainer's own copy of the weights, which it keeps up to date itself.
 
-    Up to 1,024 rows decode at once, or fewer if the cache is smaller, and the rest take the place
+    Up to 2,048 rows decode at once, or fewer if the cache is smaller, and the rest take the place
     of finished ones. A prompt and its completion must fit the cache and the model's context. The
     cache is kept between calls; a request that outgrows it gets a new one, and new CUDA graphs.
     """
