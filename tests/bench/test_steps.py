@@ -44,6 +44,12 @@ def test_lora_3b_is_a_capped_step_that_moves_its_adapter(timing):
     assert drgrpo_step(timing).faults == []
 
 
+def test_full_3b_is_the_same_work_with_no_adapter_or_cap():
+    lora, full = (make_task(Config(), name).model_dump() for name in ("lora_3b", "full_3b"))
+    assert {key for key in lora if lora[key] != full[key]} == {"name", "update", "memory_cap_gib"}
+    assert (full["update"]["lora_rank"], full["memory_cap_gib"]) == (None, None)
+
+
 def test_trl_takes_whole_steps_of_full_rows(timing, monkeypatch):
     pytest.importorskip("trl")
     from drgrpo.bench import trl_step

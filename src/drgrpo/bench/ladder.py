@@ -21,6 +21,7 @@ RAGGED_CAP = 512
 REAL_STEPS, REAL_PROBLEMS = 10, 1024
 # What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
 MEMORY_CAP_GIB = {"capped": 20, "tight": 14, "lora_3b": 20}
+LORA_RANKS = {"lora_3b": 16, "full_3b": None}
 
 
 def why_not(config: Config) -> str | None:
@@ -62,9 +63,9 @@ def make_task(config: Config, name: str) -> Task:
         return _ragged(config)
     if name == "real":
         return _real(config)
-    if name == "lora_3b":
+    if name in LORA_RANKS:
         task = Task.of(Workload(name, 32, 8, new_tokens=320), "Qwen2.5-3B")
-        task.update = UpdateConfig(lora_rank=16)
+        task.update = UpdateConfig(lora_rank=LORA_RANKS[name])
     else:
         task = Task.of(WORKLOADS["wide" if name in ("wide", "capped", "tight") else "small"])
     task.name, task.memory_cap_gib = name, MEMORY_CAP_GIB.get(name)

@@ -34,7 +34,7 @@ ARTICLE_SIZE = ("small",)  # the size at which the article made its findings
 # Workloads, each with the GiB of GPU memory to leave for it.
 GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
-STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21}
+STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21, "full_3b": 104}
 KERNELS = {"small": 4, "wide": 12}
 VLLM = {"small": 12, "wide": 20, "ragged": 20}
 BATCH = {"small": 8, "wide": 16}

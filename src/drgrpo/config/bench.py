@@ -6,13 +6,15 @@ from pydantic import PositiveFloat, PositiveInt
 
 from drgrpo.config.section import Section
 
-WorkloadName = Literal["small", "wide", "ragged", "capped", "tight", "real", "lora_3b", "shapes"]
+WorkloadName = Literal[
+    "small", "wide", "ragged", "capped", "tight", "real", "lora_3b", "full_3b", "shapes"
+]
 Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo"]
 
 
 class BenchConfig(Section):
     workloads: tuple[WorkloadName, ...] = ("small", "wide")
-    """Any of small, wide, ragged, capped, tight, real, lora_3b and shapes."""
+    """Any of small, wide, ragged, capped, tight, real, lora_3b, full_3b and shapes."""
     ladder: Literal["short", "full"] = "short"
     """`short`, or `full` for every system, and for scaling to ten times `wide`."""
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")

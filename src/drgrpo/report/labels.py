@@ -41,6 +41,7 @@ WORKLOADS = {
     "tight": "the gpu preset in 14 GiB",
     "real": "SmolLM2-360M on GSM8K",
     "lora_3b": "LoRA on 3B in 20 GiB",
+    "full_3b": "full training of 3B",
     "article": "the article's settings",
 }
 PHASES = ("rollout", "reward", "scoring", "update")
