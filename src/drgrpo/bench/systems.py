@@ -36,12 +36,14 @@ GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
 STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21, "full_3b": 104}
 KERNELS = {"small": 4, "wide": 12}
+OLDER = {"small": 4, "wide": 10}
 VLLM = {"small": 12, "wide": 20, "ragged": 20}
 BATCH = {"small": 8, "wide": 16}
 TRL = {"small": 20, "wide": 52}
 TRL_VLLM = {"small": 24, "wide": 56, "real": 74}
 
 PORTABLE = "sm_80"
+AS_OLDER = {"DRGRPO_ARCHITECTURE": PORTABLE}
 FOR_VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -86,12 +88,6 @@ SYSTEMS = {
     "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLE_SIZE),
     "stock_graph": System(BASELINE, "rollouts:stock_graph", ROLLOUT, ROLLOUT),
     "drgrpo": System(FUSED, "rollouts:engine", ROLLOUT, ROLLOUT),
-    "drgrpo_portable": System(
-        FUSED,
-        "rollouts:portable",
-        {"small": 4, "wide": 10},
-        environment={"DRGRPO_ARCHITECTURE": PORTABLE},
-    ),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
     "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
     "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 48}, ("real",)),
@@ -102,6 +98,7 @@ SYSTEMS = {
         PEERS, "trl_vllm:trl_vllm", TRL_VLLM, TRL_VLLM, ("trl", "vllm"), FOR_TRL | FOR_VLLM, 3
     ),
     "trl_drgrpo": System(PEERS, "trl_step:trl_drgrpo", {"real": 70}, ("real",), ("trl",), FOR_TRL),
+    "drgrpo_portable": System(PEERS, "rollouts:portable", OLDER, OLDER, environment=AS_OLDER),
 }
 
 

@@ -9,7 +9,7 @@ from drgrpo.config.section import Section
 WorkloadName = Literal[
     "small", "wide", "ragged", "capped", "tight", "real", "lora_3b", "full_3b", "shapes"
 ]
-Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo"]
+Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo", "drgrpo_portable"]
 
 
 class BenchConfig(Section):
@@ -18,7 +18,7 @@ class BenchConfig(Section):
     ladder: Literal["short", "full"] = "short"
     """`short`, or `full` for every system, and for scaling to ten times `wide`."""
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
-    """For compare_peers: any of vllm, trl, trl_vllm, trl_drgrpo and generate_batch."""
+    """For compare_peers: vllm, trl, trl_vllm, trl_drgrpo, generate_batch or drgrpo_portable."""
     vllm_python: str | None = None
     """The Python that has vLLM, if not this one."""
     real_model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
