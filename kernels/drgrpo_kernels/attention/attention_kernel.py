@@ -13,7 +13,7 @@ transposed, because loading them as the product wants them takes twice the reque
 Below, g = lane / 4 and t = lane % 4.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from operator import add, mul
 from typing import Any
 
@@ -180,22 +180,15 @@ class Kernel:
         keys, values, count = (ptx.select(shared, a, b) for a, b in zip(prompt, own, strict=True))
         begin = ptx.select(shared, tile, tile - prompt_tiles) * self.tile
 
-        load: Any = ptx.load
-        if self.warps < FEW_ROWS_WARPS:
-            # Many rows' own keys would push the prompts and the activations out of L2.
-            policy = ptx.select(shared, ptx.eviction("normal"), ptx.eviction("first"))
-            load = partial(ptx.load_with, policy)
-
         tokens = [cutlass.min(begin + i + g, count - 1) for i in range(0, self.tile, 8)]
         for registers, source in ((rK, keys), (rV, values)):
             for i, token in enumerate(tokens):
-                head = source + Int64(2 * (token * self.size + 8 * t))
-                _fill(registers, i, self.load_head(head, load))
+                _fill(registers, i, self.load_head(source + Int64(2 * (token * self.size + 8 * t))))
         return count - begin
 
-    def load_head(self, source: Int64, load: Any = ptx.load) -> list[Uint32]:
+    def load_head(self, source: Int64, when: Any = True) -> list[Uint32]:
         """Dimensions 8t to 8t + 7 of every 32, so RoPE's partners meet in one lane."""
-        return [w for i in range(self.size // 32) for w in load(source + 64 * i)]
+        return [w for i in range(self.size // 32) for w in ptx.load(source + 64 * i, when=when)]
 
     def load_norms(self, gQueryNorm: Any, gKeyNorm: Any, t: Int32) -> list[Any]:
         norms = (gQueryNorm, gKeyNorm) if self.normed else ()
@@ -209,7 +202,7 @@ class Kernel:
         def at(which: Int32) -> Int64:
             return ptx.address(gQkv, row, which * self.size + 8 * t)
 
-        q = self.load_head(at(head * self.queries + g), partial(ptx.load, when=g < self.queries))
+        q = self.load_head(at(head * self.queries + g), when=g < self.queries)
         k = self.load_head(at(self.query_heads + head))
         v = self.load_head(at(self.query_heads + self.kv_heads + head))
         columns = [i // 2 * 32 + 8 * t + i % 2 * 4 for i in range(self.size // 16)]

@@ -58,16 +58,6 @@ def vector(first: int, count: int) -> tuple[str, str]:
     return (f".v{count}.b32", f"{{{registers}}}") if count > 1 else (".b32", registers)
 
 
-def eviction(order: str) -> Int64:
-    """A policy for `load_with`: L2 gives up those lines "first", or in the "normal" order."""
-    return asm(f"createpolicy.fractional.L2::evict_{order}.b64 $0, 1.0;", [Int64], [])[0]
-
-
-def load_with(policy: Int64, source: Int64) -> list[Uint32]:
-    text = "ld.global.L2::cache_hint.v4.b32 {$0, $1, $2, $3}, [$4], $5;"
-    return asm(text, [Uint32] * 4, [source, policy], ordered=True)
-
-
 def load(
     source: Int64, count: int = 4, when: Any = True, kind: type = Uint32, hints: str = ""
 ) -> list[Any]:
