@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drgrpo_kernels.training.launch import launch
 
-RUNS, WARPS = 1024, 16  # a run is eight neighbours, which one thread loads
+RUNS, WARPS = 2048, 32  # a run is eight neighbours, which one thread loads
 IMPOSSIBLE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -42,18 +42,29 @@ def score_backward_(
 
 
 @triton.jit
-def _load(
-    gRow: tl.tensor,
-    part: tl.tensor,
-    scale: tl.tensor,
-    vocab: tl.tensor,
-    WIDTH: tl.constexpr,
-    RUNS: tl.constexpr,
-) -> tuple:
-    """Columns, and their scaled logits in units of log2."""
-    column = 8 * (part * RUNS + tl.arange(0, RUNS)[:, None]) + tl.arange(0, 8)[None, :]
+def _columns(part: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    return 8 * (part * RUNS + tl.arange(0, RUNS)[:, None]) + tl.arange(0, 8)[None, :]
+
+
+@triton.jit
+def _load_edge(
+    gRow: tl.tensor, column: tl.tensor, vocab: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Past the vocabulary, scaled logits lie far below any maximum."""
     logits = tl.load(gRow + column, column < WIDTH, 0).to(tl.float32)
-    return column, tl.where(column < vocab, logits * (scale * LOG2_E), IMPOSSIBLE)
+    return tl.where(column < vocab, logits, 2 * IMPOSSIBLE / scale)
+
+
+@triton.jit
+def _add(
+    logits: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor, moment: tl.tensor
+) -> tuple:
+    """With w = 2^(z − top): total is Σ w, and moment is Σ w · (z − top)."""
+    higher = tl.maximum(top, tl.max(logits, 1) * scale)
+    z = logits * scale - higher[:, None]
+    weights, decay = tl.exp2(z), tl.exp2(top - higher)
+    moment = (moment + (top - higher) * total) * decay + tl.sum(weights * z, 1)
+    return higher, total * decay + tl.sum(weights, 1), moment
 
 
 @triton.jit(do_not_specialize=["vocab"], do_not_specialize_on_alignment=["gTargets", "gSlopes"])
@@ -71,33 +82,38 @@ def _softmax(
 ) -> None:
     row = tl.program_id(0)
     gRow, target = gLogits + row.to(tl.int64) * WIDTH, tl.load(gTargets + row).to(tl.int32)
-    chosen = tl.load(gRow + target).to(tl.float32) * (scale * LOG2_E)
+    chosen, in_bits = tl.load(gRow + target).to(tl.float32), scale * LOG2_E
     PARTS: tl.constexpr = (WIDTH + 8 * RUNS - 1) // (8 * RUNS)
+    full = vocab // (8 * RUNS)  # parts that need no mask
 
-    # With w = 2^(z − top): total is Σ w, and moment is Σ w · (z − top).
     top = tl.full((RUNS,), IMPOSSIBLE, tl.float32)
     total, moment = tl.zeros((RUNS,), tl.float32), tl.zeros((RUNS,), tl.float32)
-    for part in range(PARTS):
-        _, z = _load(gRow, part, scale, vocab, WIDTH, RUNS)
-        higher = tl.maximum(top, tl.max(z, 1))
-        z -= higher[:, None]
-        weights, decay = tl.exp2(z), tl.exp2(top - higher)
-        moment = (moment + (top - higher) * total) * decay + tl.sum(weights * z, 1)
-        top, total = higher, total * decay + tl.sum(weights, 1)
+    for part in range(full):
+        logits = tl.load(gRow + _columns(part, RUNS)).to(tl.float32)
+        top, total, moment = _add(logits, in_bits, top, total, moment)
+    for part in range(full, PARTS):
+        logits = _load_edge(gRow, _columns(part, RUNS), vocab, in_bits, WIDTH)
+        top, total, moment = _add(logits, in_bits, top, total, moment)
     peak = tl.max(top, 0)
     decay = tl.exp2(top - peak)
     whole = tl.sum(total * decay, 0)
     log_whole = tl.log2(whole)
     entropy = log_whole - tl.sum((moment + (top - peak) * total) * decay, 0) / whole
-    tl.store(gLogprobs + row, (chosen - peak - log_whole) / LOG2_E)
+    chosen = chosen * in_bits - peak - log_whole
+    tl.store(gLogprobs + row, chosen / LOG2_E)
     tl.store(gEntropy + row, entropy / LOG2_E)
 
     if gSlopes is not None:
-        slope, spread = tl.load(gSlopes + row) * scale, entropy_slope * scale / LOG2_E
-        for part in range(PARTS):
-            column, z = _load(gRow, PARTS - 1 - part, scale, vocab, WIDTH, RUNS)
-            z = z - peak - log_whole
-            gradient = tl.where(column == target, slope, 0) - tl.exp2(z) * (
-                slope + spread * (z + entropy)
-            )
-            tl.store(gRow + column, gradient, column < WIDTH, eviction_policy="evict_first")
+        # At a probability of 2^z the gradient is 2^z · (offset + tilt · z), and the target's gains.
+        slope, tilt = tl.load(gSlopes + row) * scale, -entropy_slope * scale / LOG2_E
+        offset, shift = tilt * entropy - slope, peak + log_whole
+        for part in range(full, PARTS):
+            column = _columns(part, RUNS)
+            z = _load_edge(gRow, column, vocab, in_bits, WIDTH) * in_bits - shift
+            tl.store(gRow + column, tl.exp2(z) * (offset + tilt * z), column < WIDTH)
+        for part in range(full):
+            column = _columns(full - 1 - part, RUNS)
+            z = tl.load(gRow + column).to(tl.float32) * in_bits - shift
+            tl.store(gRow + column, tl.exp2(z) * (offset + tilt * z), eviction_policy="evict_first")
+        tl.debug_barrier()
+        tl.store(gRow + target, slope + tl.exp2(chosen) * (offset + tilt * chosen))
