@@ -1,7 +1,5 @@
 """Launches each form of every kernel, for compute-sanitizer. docs/kernels.md has the commands."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -64,9 +62,8 @@ def main():
     ensure_all_built([variant for variant, _ in decoding], card.architecture)
     for variant, case in decoding:
         launch(variant.kernel, case)
-    training = training_cases(fused, *TRAINING_SIZES)
-    with ThreadPoolExecutor(len(training)) as pool:  # a kernel compiles at its first launch
-        list(pool.map(lambda case: launch("training", case), training))
+    for case in training_cases(fused, *TRAINING_SIZES):  # in threads, the tool can deadlock
+        launch("training", case)
 
 
 if __name__ == "__main__":
