@@ -5,7 +5,10 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from drgrpo.rollout.cache import memory_bytes
+
 MAX_GRAPHS = 128
+CROWDED_SHARE = 0.75  # of the card, reserved by the allocator
 
 
 class Graphs:
@@ -35,14 +38,16 @@ class Graphs:
 
     def reserve(self, size: int) -> None:
         """Gives the graphs one block of bytes to split, or each larger one would add its own."""
-        torch.cuda.empty_cache()  # a capture cannot take memory back from it
+        torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
             self._holder = self._record(
                 lambda: torch.empty(size, dtype=torch.uint8, device="cuda")[0].zero_()
             )
 
     def _record(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        """Not torch.cuda.graph, which empties the allocator's cache for training to refill."""
+        """Not torch.cuda.graph, which always empties the cache that training must then refill."""
+        if torch.cuda.memory_reserved() > CROWDED_SHARE * memory_bytes(self._stream.device):
+            torch.cuda.empty_cache()  # a capture cannot take memory back from it
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # collecting an old graph in mid-capture would spoil this one
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
