@@ -29,7 +29,7 @@ PRODUCTS = [  # rows, inputs, outputs and kind; beside each, its plan on Hopper;
     (257, 320, 4864, *GATED),  # registers moved between warpgroups
 ]
 HEADS = [(14, 2, 64, False), (16, 8, 128, True)]  # Qwen2.5-0.5B's and Qwen3-0.6B's
-TRAINING_SIZES = 128, 72, (4, 2, 64), 320
+TRAINING_SIZES = 128, 72, (4, 2, 64), 16_704  # the softmax takes a full part and a masked one
 
 
 def decode_cases(card):
