@@ -6,7 +6,7 @@ from drgrpo.errors import UserError
 from drgrpo.report.minutes import plot_minutes
 from drgrpo.stages.compare import compare
 
-REFERENCE = Path(__file__).parents[2] / "results/reference"
+REFERENCE = Path(__file__).parents[2] / "results/reference/default"
 SLOW = [
     {"step": 0, "validation_accuracy": 0.125},
     {"step": 1, "seconds": 30, "entropy": 0.4},
