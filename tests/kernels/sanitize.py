@@ -24,7 +24,8 @@ PRODUCTS = [  # rows, inputs, outputs and kind; beside each, its plan on Hopper;
     (9, 128, 8512, *GATED),  # tiled, on fewer rows than a tile
     (49, 896, 1152, *QKV),  # half a ring, which wraps; several blocks of rows
     (49, 1536, 200, *ADDED),  # tiled in clusters of four
-    (257, 2048, 200, *ADDED),  # two warpgroups, in clusters of two
+    (257, 2048, 200, *ADDED),  # in clusters of two
+    (257, 4096, 200, *ADDED),  # the same with two warpgroups
     (257, 256, 2560, *GATED),  # two warpgroups with a norm
     (257, 320, 4864, *GATED),  # registers moved between warpgroups
 ]
@@ -62,7 +63,7 @@ def main():
     ensure_all_built([variant for variant, _ in decoding], card.architecture)
     for variant, case in decoding:
         launch(variant.kernel, case)
-    for case in training_cases(fused, *TRAINING_SIZES):  # in threads, the tool can deadlock
+    for case in training_cases(fused, *TRAINING_SIZES):
         launch("training", case)
 
 
