@@ -7,6 +7,7 @@ launch from starting early.
 MULTIPROCESSORS = 132  # of Hopper
 SHORT_INPUTS = 1024  # below this, a block spends longer starting than multiplying
 LONG_INPUTS = 2048  # from here on, every block reading all of x costs more than a cluster's sum
+LONGEST_INPUTS = 4096  # from here on, a block gains from more warps
 SMALL_BYTES = 2_500_000  # of weights that take less time to read than a launch takes
 HALF_SHARED_BYTES = 112 << 10  # two blocks fit, so one fetches weights while the other computes
 
@@ -93,10 +94,10 @@ def unstaged(
     choices = range(1, min(MOST_GATED_TILES if gated else WARPS, all_tiles) + 1)
     tiles = min(choices, key=lambda tiles: busiest(tiles) * loads(tiles))
     warps, resident = _warps(inputs, tiles), 1
-    brief = rows <= TILE_ROWS and inputs < SHORT_INPUTS and not (gated or overlapped)
+    short = rows <= TILE_ROWS and inputs < SHORT_INPUTS and not (gated or overlapped)
     if busiest(tiles) > 1 and depth(warps, MOST_CROWDED_LOADS) > 1:
         resident = 2
-    elif brief or (tiles == 1 and inputs >= 2 * LONG_INPUTS):
+    elif short or (tiles == 1 and inputs >= LONGEST_INPUTS):
         warps *= 2
     most_loads = MOST_LOADS if resident == 1 and warps <= WARPS else MOST_CROWDED_LOADS
     plan = {"tiles": tiles, "warps": warps, "splits": 1}
@@ -106,7 +107,7 @@ def unstaged(
 def tiled(rows: int, inputs: int, outputs: int, normed: bool, gated: bool) -> dict[str, int]:
     """The narrowest tiles that cover `rows` rows in the fewest waves of blocks."""
     long = inputs >= (LONG_INPUTS if rows > GROUP_ROWS else SHORT_INPUTS) and not (normed or gated)
-    longest = long and inputs >= 2 * LONG_INPUTS
+    longest = long and inputs >= LONGEST_INPUTS
     splits = 1 if not long else 4 if rows <= (MANY_ROWS if longest else 2 * GROUP_ROWS) else 2
     if not (long or gated):  # a closer fit gains these nothing, and is one more kernel to build
         rows = 1 << (rows - 1).bit_length()

@@ -38,7 +38,7 @@ class Graphs:
 
     def reserve(self, size: int) -> None:
         """Gives the graphs one block of bytes to split, or each larger one would add its own."""
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # crowded or not: this block can be gigabytes
         with torch.cuda.stream(self._stream):
             self._holder = self._record(
                 lambda: torch.empty(size, dtype=torch.uint8, device="cuda")[0].zero_()
