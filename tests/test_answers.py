@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drgrpo.answers import final_answer, find_number, is_correct, is_strictly_correct
+from drgrpo.answers.grading import mentions
 from drgrpo.rewards.checkers import is_right
 
 PROSE = "Let me check that once more, just to be sure. " * 11
@@ -329,3 +330,4 @@ def test_huge_degenerate_text_is_wrong(piece):
     text = "1" + piece * (100_000 // len(piece))
     assert not is_correct(text, "7") and not is_correct(text, "seven")
     assert not is_correct(f"#### 2\n{text}?\n#### 3", "7")
+    assert not mentions(text, "7")

@@ -196,6 +196,13 @@ def test_a_quotation_stays_where_masking_it_would_change_the_grade(made_up):
     assert regrade(without_question(row)) == regrade(row) == (False, True)
 
 
+def test_masking_keeps_an_answer_that_the_formatting_share_counts(made_up):
+    text = "Is it a heron or an egret that stands by the quiet pond?"
+    row = made_up.rows(1, 1)[0] | {"question": text, "answer": "heron"}
+    kept = without_question(row | {"completion": f"{text}\n#### egret"})
+    assert kept["completion"] == "Is … heron …?\n#### egret"
+
+
 @pytest.mark.parametrize(
     ("answer", "kept"), [("heron", "…: <answer>heron</answer> …."), ("", "…: <…>…</…> ….")]
 )

@@ -45,6 +45,24 @@ def test_splits_the_gain_by_how_the_first_completion_ended():
     }
 
 
+@pytest.mark.parametrize(
+    ("text", "answer", "stood"),
+    [
+        ("So she has 4 pens, for 2 days", "4", True),
+        ("That is $1,080.00 in 3 weeks", "1080", True),
+        ("Each gets 24/2, and then 5", "24", True),
+        (r"\frac{7}{2} of the 9", "3.5", True),
+        ("She has 14, 40 or 4.5, so 9", "4", False),
+        ("It is Paris, I think.\nOr Lyon", "paris", True),
+        ("A Parisian knows.\nLyon", "paris", False),
+    ],
+)
+def test_formatting_counts_a_gained_answer_that_stood_in_the_first_text(text, answer, stood):
+    wrong, right = row(text, answer=answer), row(f"#### {answer}", answer=answer)
+    summary = summarise([wrong, wrong, right, right], [right, wrong, wrong, right])
+    assert summary["formatting"] == {"problems": stood, "points": 25 * stood}
+
+
 def test_pairing_finds_a_gain_that_overlapping_intervals_hide():
     before, after = ([row(f"#### {4 if i < n else 0}") for i in range(200)] for n in (100, 112))
     summary = summarise(before, after)

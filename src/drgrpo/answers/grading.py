@@ -1,11 +1,19 @@
 """Compares a completion's answer with a reference."""
 
+import re
 from fractions import Fraction
 from functools import lru_cache
 
 from drgrpo.answers.markers import Marker, final_answer, marked, marked_text
 from drgrpo.answers.notation import folded
-from drgrpo.answers.numbers import as_quantity, last_number, opening_number, same_number, same_unit
+from drgrpo.answers.numbers import (
+    as_quantity,
+    every_number,
+    last_number,
+    opening_number,
+    same_number,
+    same_unit,
+)
 
 
 def is_correct(completion: str, reference: str) -> bool:
@@ -42,6 +50,14 @@ def matches(completion: str, reference: str, marker: Marker | None) -> bool:
     if given is None or not same_number(given, number):
         return False
     return not unit or span is None or same_unit(span, unit)
+
+
+def mentions(completion: str, reference: str) -> bool:
+    """Whether the reference stands anywhere in the text, as an answer or not."""
+    text, number, _ = read_reference(reference)
+    if number is None:
+        return bool(re.search(rf"(?<!\w){re.escape(folded(text))}(?!\w)", folded(completion)))
+    return any(same_number(given, number) for given in every_number(completion))
 
 
 @lru_cache(maxsize=1024)  # a group's completions share their reference

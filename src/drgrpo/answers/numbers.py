@@ -1,6 +1,7 @@
 """Reads a number, and tells whether it stands alone or is part of something longer."""
 
 import re
+from collections.abc import Iterator
 from fractions import Fraction
 
 from drgrpo.answers.markers import LONGEST_ANSWER
@@ -101,6 +102,14 @@ def last_number(text: str) -> Fraction | None:
     if match is None or _LAST_TERM.search(line, max(0, match.start() - 24), match.start()):
         return None
     return _value(match)
+
+
+def every_number(text: str) -> Iterator[Fraction]:
+    """Both terms of 24/2 too, as that may be a division."""
+    for match in _NUMBER.finditer(plain(text)):
+        terms = (_NUMBER.fullmatch(term) for term in match.group("top", "bottom") if term)
+        values = (_value(each) for each in (match, *terms) if each)
+        yield from (value for value in values if value is not None)
 
 
 def same_number(a: Fraction, b: Fraction) -> bool:

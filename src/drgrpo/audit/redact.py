@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from drgrpo.answers.grading import mentions
 from drgrpo.evaluate.rows import is_formatted, is_graded, regrade
 
 WORD = re.compile(r"\w+")
@@ -18,7 +19,8 @@ def without_question(row: dict[str, Any]) -> dict[str, Any]:
 
     def grades(text: str) -> object:
         said = row | {"completion": text}
-        return "lenient" in row and is_graded(row) and (regrade(said), is_formatted(said))
+        graded = "lenient" in row and is_graded(row)
+        return graded and (regrade(said), is_formatted(said), mentions(text, row["answer"]))
 
     def masked(text: str) -> str:
         for spared in ((), _words(f"{MARKING} {row['answer']}")):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from drgrpo.answers.grading import mentions
 from drgrpo.errors import UserError
 from drgrpo.evaluate.intervals import paired, pass_at, student, wilson
 from drgrpo.evaluate.rows import Row, is_formatted, is_graded, regrade, reward_values
@@ -35,6 +36,7 @@ def summarise(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any]:
         summary["after"] |= _accuracies(after, new)
         summary["gain"] = {grading: _gain(old[grading], new[grading]) for grading in GRADINGS}
         summary["breakdown"] = _breakdown(before, old["lenient"], new["lenient"])
+        summary["formatting"] = _formatting(before, old["lenient"], new["lenient"])
     return summary
 
 
@@ -117,6 +119,15 @@ def _breakdown(
         ending: {"problems": len(group), "points": 100 * sum(group) / len(before)}
         for ending, group in changes.items()
     }
+
+
+def _formatting(
+    before: Sequence[Row], old: Sequence[bool], new: Sequence[bool]
+) -> dict[str, float]:
+    """The most that stating answers better can explain: the start model had written them down."""
+    gained = (row for row, was, now in zip(before, old, new, strict=True) if now and not was)
+    count = sum(mentions(row["completion"], row["answer"]) for row in gained)
+    return {"problems": count, "points": 100 * count / len(before)}
 
 
 def _ending(row: Row) -> str:
