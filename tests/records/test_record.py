@@ -14,7 +14,7 @@ from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.records import provenance
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.records.record import read_record, read_run, write_record
+from drgrpo.records.record import Origin, read_record, read_run, write_record
 from drgrpo.report.headline import headline_csv
 
 
@@ -32,12 +32,16 @@ def test_a_record_holds_hashes_settings_and_versions_and_reads_back(made_up):
     assert read_record(made_up.config.folder("train")) == record
 
 
+def record_training(config, origin):
+    return write_record(config, "train", config.folder("train"), origin, Outcome(), 1)
+
+
 def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkeypatch):
     mine = tmp_path / "mine.yaml"
     mine.write_text("steps: 3")
     arguments = ["train", f"--configfile={mine}", f"data={Path.home()}/sums.csv", "/a/b/c/d.py"]
     monkeypatch.setattr(sys, "argv", [f"{sys.prefix}/bin/drgrpo", *arguments])
-    record = write_record(made_up.config, "train", Outcome(), [mine], 1, {})
+    record = record_training(made_up.config, Origin(made_up.config.run_folder, [mine], {}, {}))
 
     assert record.command == [
         "drgrpo",
@@ -57,9 +61,10 @@ def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkey
         assert private not in text
 
 
-def test_a_record_keeps_the_code_that_the_stage_started_with(made_up):
-    started = provenance.Code(commit="c0ffee", dirty=False, source="earlier")
-    assert write_record(made_up.config, "train", Outcome(), [], 1, {}, started).code == started
+def test_a_record_keeps_the_code_that_the_stage_started_with(made_up, monkeypatch):
+    started, origin = provenance.source_hash(), Origin(made_up.config.run_folder, [], {}, {})
+    monkeypatch.setattr(provenance, "source_hash", lambda: "edited since")
+    assert record_training(made_up.config, origin).code.source == started
 
 
 def test_a_failed_write_leaves_the_old_record_whole(made_up, monkeypatch):

@@ -7,7 +7,7 @@ from drgrpo.config.load import load_config
 from drgrpo.config.sweep import variants
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
-from drgrpo.records.record import write_record
+from drgrpo.records.record import Origin, write_record
 from drgrpo.report.curves import across_seeds
 from drgrpo.report.sweep import ablation, sweep
 
@@ -25,8 +25,9 @@ def finish(run, accuracy, wrong_lengths):
         "after": {"lenient": {"accuracy": accuracy}, "strict": {"accuracy": 0}},
         "gain": {"lenient": {"points": 1}},
     }
-    write_record(config, "train", Outcome(), [], 0, {})
-    write_record(config, "evaluate", Outcome(details=scores), [], 0, {})
+    origin = Origin(config.run_folder, [], {}, {})
+    for stage, details in (("train", {}), ("evaluate", scores)):
+        write_record(config, stage, config.folder(stage), origin, Outcome(details=details), 0)
 
 
 def summary(config, stage):

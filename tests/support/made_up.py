@@ -15,7 +15,7 @@ from drgrpo.evaluate.rows import regrade
 from drgrpo.evaluate.scores import summarise
 from drgrpo.records import provenance
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.records.record import RECORD, seal_of, write_record
+from drgrpo.records.record import RECORD, Origin, seal_of, write_record
 from drgrpo.report.stage import report
 from drgrpo.rewards.checkers import GRADER
 
@@ -34,7 +34,8 @@ def record_stage(stage, outcome=None, files=None, needs=(), config=CONFIG):
         rows = content if isinstance(content, list) else None
         path.write_text(content if rows is None else "".join(json.dumps(r) + "\n" for r in rows))
     inputs = [config.folder(need) / RECORD for need in needs]
-    return write_record(config, stage, outcome or Outcome(), inputs, 1.5, {"seed": config.seed})
+    origin = Origin(config.run_folder, inputs, {"seed": config.seed}, {})
+    return write_record(config, stage, config.folder(stage), origin, outcome or Outcome(), 1.5)
 
 
 def graded_rows(count, right_every):
@@ -102,7 +103,8 @@ def record_run():
     sample = {"question": question(7), "answer": "12", "completion": SCRIPT, "reward": 0.0}
     files = {"metrics.jsonl": metrics, "samples.jsonl": [{"step": 1} | sample]}
     files |= {"model/model.safetensors": "weights", "model/config.json": "{}"}
-    record_stage("train", Outcome(details={"steps": CONFIG.steps}), files, ["prepare_data"])
+    details = {"steps": CONFIG.steps, "reward_first_fifth": 0.17, "reward_last_fifth": 0.65}
+    record_stage("train", Outcome(details=details), files, ["prepare_data"])
     record_evaluation(graded_rows(20, 4), graded_rows(20, 2))
     record_report()
 

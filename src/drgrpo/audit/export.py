@@ -17,10 +17,9 @@ from tempfile import TemporaryDirectory
 from drgrpo.audit.findings import audit, describe_export
 from drgrpo.audit.manifest import MANIFEST, Manifest, read_manifest, with_included
 from drgrpo.audit.redact import without_question
-from drgrpo.audit.unlisted import STAGES
 from drgrpo.errors import UserError
 from drgrpo.records.files import hash_folder, read_rows, sha256, write_atomically
-from drgrpo.records.record import RECORD, Record, read_run
+from drgrpo.records.record import RECORD, STAGE_ORDER, Record, read_run
 from drgrpo.report.headline import HEADLINE, headline_csv
 from drgrpo.report.page import render
 from drgrpo.report.results import Results
@@ -70,7 +69,7 @@ def export(
         _install(draft, manifest, destination)
     warnings += [
         f"Not exported: {stage}, which has no record"
-        for stage in STAGES
+        for stage in STAGE_ORDER
         if stage not in records and any(run_folder.glob(f"{stage}/[!.]*"))
     ]
     done = f"Exported {len(manifest.files)} files of {len(records)} stages to {destination}"

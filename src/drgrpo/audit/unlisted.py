@@ -8,7 +8,6 @@ from drgrpo.audit.manifest import MANIFEST, Manifest
 from drgrpo.records.record import RECORD, STAGE_ORDER, Record
 from drgrpo.report.headline import HEADLINE
 
-STAGES = (*STAGE_ORDER, "sweep", "ablation")
 NO_RESULTS = ("config.yaml", "logs", "wandb", "checkpoints", "rungs")
 STAMP = ".done-"  # the first release left one in each stage's folder
 
@@ -26,13 +25,13 @@ def check_unlisted(
         path = run_folder / name
         if name in NO_RESULTS or path.name.startswith(".") or path.suffix == ".log":
             aside.append(f"*/{STAMP}*" if path.name.startswith(STAMP) else name)
-        elif name in manifest.included or (name in STAGES and os.path.lexists(path / RECORD)):
+        elif name in manifest.included or (name in STAGE_ORDER and os.path.lexists(path / RECORD)):
             continue  # audited as an export, or at fault for its record already
         elif name == "replaced":
             notes.append("replaced/ was not checked: audit an earlier version by its own folder")
-        elif name in STAGES and (fault := missing_record(path)):
+        elif name in STAGE_ORDER and (fault := missing_record(path)):
             faults.append(fault)
-        elif name in STAGES:
+        elif name in STAGE_ORDER:
             notes.append(f"{name}: has no record, as it has not finished, and was not checked")
         elif fault := _would_be_read(name, listed, manifest):
             faults.append(fault)

@@ -28,6 +28,8 @@ STAGE_ORDER = (
     "compare_peers",
     "train",
     "evaluate",
+    "ablation",
+    "sweep",
     "report",
 )
 LOADS_THE_MODEL = ("train", "evaluate")
@@ -63,44 +65,41 @@ class Record(Outcome):
         return sorted({name.partition("/")[0] for name in self.inputs})
 
 
-def write_record(
-    config: Config,
-    stage: str,
-    outcome: Outcome,
-    inputs: Iterable[Path],
-    seconds: float,
-    settings: Mapping[str, Any],
-    code: provenance.Code | None = None,
-    fingerprints: Mapping[str, str] | None = None,
-    folder: Path | None = None,
-    hashed_inputs: tuple[dict[str, str], dict[str, str]] | None = None,
-) -> Record:
-    """Call it last: it hashes every file that is in the stage's folder by then.
+class Origin:
+    """What a stage is made from. Make it first: the code and the inputs may change meanwhile."""
 
-    Describe `code` and hash the inputs before a long stage starts, as they may change meanwhile.
-    """
-    folder = folder or config.folder(stage)
+    def __init__(
+        self,
+        run_folder: Path,
+        inputs: Iterable[Path],
+        settings: Mapping[str, Any],
+        fingerprints: Mapping[str, str],
+    ) -> None:
+        self.code = provenance.describe_code()
+        self.settings, self.fingerprints = dict(settings), dict(fingerprints)
+        self.inputs, self.outside_inputs = hash_inputs(inputs, run_folder)
+
+
+def write_record(
+    config: Config, stage: str, folder: Path, origin: Origin, outcome: Outcome, seconds: float
+) -> Record:
+    """Call it last: it hashes every file that is in `folder` by then."""
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
-    inside, outside = hashed_inputs or hash_inputs(inputs, config.run_folder)
     revision = None
     if stage in LOADS_THE_MODEL:
         revision = provenance.model_revision(config.model, config.model_revision)
     record = Record(
         **outcome.model_dump(),
+        **vars(origin),
         stage=stage,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=round(seconds, 3),
         command=[Path(sys.argv[0]).name, *map(_portable, sys.argv[1:])],
-        code=code or provenance.describe_code(),
         versions=provenance.describe_versions(),
         hardware=provenance.describe_hardware(),
         model_revision=revision,
         config=config.model_dump(mode="json"),
-        settings=dict(settings),
-        fingerprints=dict(fingerprints or {}),
-        inputs=inside,
-        outside_inputs=outside,
         outputs=outputs,
     )
     stored = {"format": FORMAT, "stage": stage} | record.model_dump(mode="json")
@@ -147,9 +146,8 @@ def stage_folders(run_folder: Path) -> list[Path]:
     found = sorted(path.parent for path in Path(run_folder).glob(f"[!.]*/{RECORD}"))
     if not found:
         raise UserError(f"{run_folder} holds no finished stage: name a run's folder, results/RUN.")
-    # An optional stage, such as an ablation, stands just before the report.
-    place = {stage: float(index) for index, stage in enumerate(STAGE_ORDER)}
-    return sorted(found, key=lambda folder: place.get(folder.name, place["report"] - 0.5))
+    place = {stage: index for index, stage in enumerate(STAGE_ORDER)}
+    return sorted(found, key=lambda folder: place.get(folder.name, len(place)))
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from pathlib import Path
 from drgrpo.config import Config
 from drgrpo.records.files import locked
 from drgrpo.records.outcome import Outcome, Tracker
-from drgrpo.records.provenance import describe_code
-from drgrpo.records.record import Record, hash_inputs, read_record, write_record
+from drgrpo.records.record import Origin, Record, read_record, write_record
 from drgrpo.stages import replaced
 from drgrpo.stages.changes import changes, fingerprints, input_records, settings
 from drgrpo.stages.checks import check_gpu, check_inputs
@@ -74,16 +73,11 @@ def _produce(config: Config, stage: str, work: Work, inputs: list[Path]) -> Reco
     if folder == home:
         remember(config)
     with track(config, stage) as tracker:
-        # Now, as the checkout, the user's files and the inputs may change during a long stage.
-        code, made_from = describe_code(), fingerprints(config, stage)
-        hashed = hash_inputs(inputs, config.run_folder)
+        shaped_by = settings(config, stage), fingerprints(config, stage)
+        origin = Origin(config.run_folder, inputs, *shaped_by)
         started = time.monotonic()
         outcome = work(folder, tracker)
-        seconds = time.monotonic() - started
-        shaping = settings(config, stage)
-        record = write_record(
-            config, stage, outcome, inputs, seconds, shaping, code, made_from, folder, hashed
-        )
+        record = write_record(config, stage, folder, origin, outcome, time.monotonic() - started)
         if folder != home:
             replaced.install(folder, home)
         remember(config)
