@@ -61,6 +61,7 @@ def test_the_page_shows_figures_spreads_ratios_and_intervals(run):
         "random weights in Qwen2.5-0.5B's shape",
         "gate_up 24 150 100% 1.50×",
         "Lenient, % 25.0 (11.2 to 46.9) 50.0 (29.9 to 70.1) +25.0",
+        "Training reward 0.17 → 0.65",
         "Better formatting gave at most 0.0 points",
         "verify_kernels was skipped: no CUDA GPU here",
         "compare_peers has not been run.",

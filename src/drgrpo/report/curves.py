@@ -6,8 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from drgrpo.report.plots import STYLE
 
 Metrics = list[dict[str, Any]]  # the rows of one run's metrics.jsonl
 
@@ -20,6 +23,7 @@ REWARD_PANELS = (("reward", "Training reward", 1), ("validation_reward", "Valida
 MOST_POINTS = 40
 
 
+@matplotlib.rc_context(STYLE)
 def plot_curves(curves: dict[str, list[Metrics]], path: Path, graded: bool, rewarded: bool) -> None:
     """`graded` says that the task has answers, and `rewarded` that it has a user's functions."""
     panels = [*REWARD_PANELS * rewarded, *PANELS * graded]
@@ -33,16 +37,13 @@ def plot_curves(curves: dict[str, list[Metrics]], path: Path, graded: bool, rewa
             axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, lw=0)
         axes.set(title=title, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(
+        axes.grid(axis="y")
+    figure.legend(
         lines,
         [textwrap.shorten(label, 140) for label in curves],
         title="Mean over seeds; the band runs from the lowest seed to the highest",
         loc="outside lower center",
-        frameon=False,
     )
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a label may quote a prompt that holds dollar signs
     figure.savefig(path, dpi=130)
 
 

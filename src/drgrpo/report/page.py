@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drgrpo.evaluate.rows import is_graded
 from drgrpo.report import labels, plots
-from drgrpo.report.findings import findings
+from drgrpo.report.article import findings
 from drgrpo.report.labels import PHASES, number, system_name
 from drgrpo.report.results import Results, Row
 
@@ -72,10 +72,9 @@ def _cards(run: Results) -> list[Card]:
                     context = f"{number(speed)}× the speed of {system_name(rival)}"
                 title = f"{labels.MEASURES[measure]}, {workload}"
                 cards.append(Card(title, number(ours.value), ours.unit, context))
-    if rewards := [row["reward"] for row in run.metrics if "reward" in row]:
-        fifth = max(1, len(rewards) // 5)
-        change = f"{fmean(rewards[:fifth]):.2f} → {fmean(rewards[-fifth:]):.2f}"
-        context = f"first and last fifth of {len(rewards)} steps"
+    if "reward_first_fifth" in (training := run.details("train")):
+        change = "{reward_first_fifth:.2f} → {reward_last_fifth:.2f}".format_map(training)
+        context = f"first and last fifth of {training['steps']} steps"
         cards.append(Card("Training reward", change, "", context))
     return cards
 

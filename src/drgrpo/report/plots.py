@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
     "lines.solid_capstyle": "butt",
     "svg.hashsalt": "drgrpo",  # the same run gives the same bytes
     "text.color": panels.INK,
-    "text.parse_math": False,  # a model's name may hold a dollar sign
+    "text.parse_math": False,  # a model's name or a prompt may hold dollar signs
     "xtick.color": "#4b5563",
     "ytick.labelcolor": panels.INK,
     "ytick.major.size": 0,

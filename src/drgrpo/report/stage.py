@@ -7,7 +7,7 @@ from drgrpo.errors import UserError
 from drgrpo.records.files import write_atomically
 from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import read_record, stage_folders
-from drgrpo.report.findings import findings
+from drgrpo.report.article import findings
 from drgrpo.report.headline import HEADLINE, headline_csv
 from drgrpo.report.page import render
 from drgrpo.report.plots import save_pngs

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drgrpo.records.record import current_records
-from drgrpo.report.findings import findings
+from drgrpo.report.article import findings
 from drgrpo.report.results import Results
 
 PLACES = {
