@@ -4,7 +4,7 @@ from drgrpo.bench import floors, shapes, workloads
 from drgrpo.bench.micro import attention_forms
 from drgrpo.bench.step_profile import attribute
 from drgrpo.bench.timing import Task, Timing
-from drgrpo.bench.workloads import WORKLOADS, Workload, qwen_shaped_config
+from drgrpo.bench.workloads import WORKLOADS, Workload, shaped_config
 from drgrpo.model.shape import Shape
 
 
@@ -24,7 +24,7 @@ def test_overlapping_kernels_are_charged_so_that_they_add_up_to_the_step():
 
 
 def test_floors_count_qwens_bytes_and_operations():
-    config, card = qwen_shaped_config(), floors.Ceilings(1e12, 1e14)
+    config, card = shaped_config(), floors.Ceilings(1e12, 1e14)
     assert floors.rollout_floor_ms(config, WORKLOADS["small"], card) == pytest.approx(0.988, 1e-3)
     assert floors.rollout_floor_ms(config, WORKLOADS["wide"], card) == pytest.approx(5.06, 1e-3)
     assert floors.update_floor_seconds(config, WORKLOADS["wide"], card) == pytest.approx(3.97, 1e-2)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.bench.workloads import shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library, pointwise
@@ -18,7 +18,7 @@ from drgrpo_kernels.build import ensure_all_built
 pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
 compiler = importlib.import_module("drgrpo_kernels.compiler")
 COMPILE = compiler._compile
-QWEN = Shape.of(qwen_shaped_config())
+QWEN = Shape.of(shaped_config())
 QUICK = [pointwise.variant("swiglu", width) for width in (64, 128)]
 FORK = multiprocessing.get_context("fork")
 

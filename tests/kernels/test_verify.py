@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.bench.workloads import shaped_config
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.backend import needed_variants
 from drgrpo_kernels import attention, library, pointwise
@@ -15,7 +15,7 @@ from drgrpo_kernels.verify import _checks_hash, check, stamp, verify
 from drgrpo_kernels.verify.case import Draw, cases
 from drgrpo_kernels.verify.compare import Expected
 
-QWEN = Shape.of(qwen_shaped_config())
+QWEN = Shape.of(shaped_config())
 SMALL = Shape(2, 128, 256, 4, 2, 128, 320, 1e-6, qkv_bias=False)
 ATTENTION = attention.variants(14, 2, 64)[0]
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from drgrpo.bench.workloads import qwen_shaped_config, shaped_config
+from drgrpo.bench.workloads import shaped_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import default_budget
@@ -19,7 +19,7 @@ from drgrpo.train.budget import (
     parameter_count,
 )
 
-QWEN = Shape.of(qwen_shaped_config())
+QWEN = Shape.of(shaped_config())
 
 
 def for_qwen(gib, **settings):

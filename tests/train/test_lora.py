@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from drgrpo.audit.findings import audit
-from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.bench.workloads import shaped_config
 from drgrpo.config.load import beyond_preset, load_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
@@ -127,8 +127,8 @@ def test_the_default_rate_is_ten_times_the_presets():
 def test_a_model_too_large_for_full_training_is_told_the_rank_that_fits(monkeypatch):
     monkeypatch.setattr(budget, "memory_bytes", lambda device: 7 * 2**30)
     with pytest.raises(UserError, match=r"set update\.lora_rank=16"):
-        budget.require_room(UpdateConfig(), qwen_shaped_config(), CPU)
-    budget.require_room(UpdateConfig(lora_rank=16), qwen_shaped_config(), CPU)
+        budget.require_room(UpdateConfig(), shaped_config(), CPU)
+    budget.require_room(UpdateConfig(lora_rank=16), shaped_config(), CPU)
     monkeypatch.setattr(budget, "memory_bytes", lambda device: 2 * 2**30)
     with pytest.raises(UserError, match="smaller `model`"):
-        budget.require_room(UpdateConfig(), qwen_shaped_config(), CPU)
+        budget.require_room(UpdateConfig(), shaped_config(), CPU)

@@ -49,7 +49,7 @@ ARCHITECTURES = {
 }
 
 
-def shaped_config(name: str) -> Any:
+def shaped_config(name: str = USUAL_SHAPE) -> Any:
     from transformers import AutoConfig
 
     return AutoConfig.for_model(
@@ -58,10 +58,6 @@ def shaped_config(name: str) -> Any:
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
         eos_token_id=None,
     )
-
-
-def qwen_shaped_config() -> Any:
-    return shaped_config(USUAL_SHAPE)
 
 
 def shaped_model(name: str, dtype: torch.dtype, device: torch.device | str) -> Any:

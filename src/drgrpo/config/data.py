@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    field_validator,
-)
+from pydantic import Field, NonNegativeInt, field_validator
 
 from drgrpo.config.section import Section
 

@@ -2,10 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import (
-    field_validator,
-    model_validator,
-)
+from pydantic import field_validator, model_validator
 
 from drgrpo.answers import Marker
 from drgrpo.config.section import Section

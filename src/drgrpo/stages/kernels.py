@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from drgrpo.bench.workloads import qwen_shaped_config
+from drgrpo.bench.workloads import shaped_config
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_architecture
@@ -93,7 +93,7 @@ def verify_kernels(config: Config, folder: Path) -> Outcome:
 def _shapes(config: Config) -> list[Shape]:
     """The model that is trained and, on a GPU, the one that is timed."""
     shapes = [Shape.of(load_architecture(config.model, config.model_revision))]
-    return [*shapes, Shape.of(qwen_shaped_config())] if torch.cuda.is_available() else shapes
+    return [*shapes, Shape.of(shaped_config())] if torch.cuda.is_available() else shapes
 
 
 def _variants(shapes: list[Shape], architecture: str) -> list[Variant]:
