@@ -185,6 +185,34 @@ def test_an_input_that_is_replaced_under_a_stage_outdates_it(run, monkeypatch):
     assert outdated({"kernels": "torch"}) & DATA == {"evaluate"}
 
 
+def test_verifying_the_kernels_again_outdates_nothing(run):
+    run(*ALL)
+    run("build_kernels", "verify_kernels")
+    assert outdated({}) == set()
+
+
+@pytest.mark.parametrize("differs", ["output", "file", "record", "skipped"])
+def test_a_rerun_that_differs_from_what_the_run_holds_replaces_it(run, monkeypatch, differs):
+    def writing(text, skipped=None):
+        def stage(config, folder):
+            (folder / "train.jsonl").write_text(text)
+            return Outcome(skipped=skipped)
+
+        monkeypatch.setattr(running.pkgutil, "resolve_name", lambda name: stage)
+        run("prepare_data")
+
+    writing("first")
+    split, record = (Path("results/r/prepare_data", n) for n in ("train.jsonl", "record.json"))
+    if differs == "file":
+        split.write_text("edited")
+    if differs == "record":
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"seconds": 9}))
+    text = "second" if differs == "output" else "first"
+    writing(text, "no reason" if differs == "skipped" else None)
+    assert split.read_text() == text
+    assert Path("results/r/replaced/1/prepare_data").exists()
+
+
 def test_cleaning_leaves_the_data_of_a_model_that_has_not_been_replaced_yet(run):
     run("prepare_data", "train", kernels="torch")
     run("prepare_data", kernels="torch", **{"dataset.seed": 1})

@@ -26,6 +26,7 @@ def test_other_settings_keep_the_run_that_they_replace_until_it_is_cleaned(finis
     before = contents(finished)
     output = snakemake(*RUN, "seed=1")
     assert started(output) == ["train", "evaluate", "report"]
+    assert "It will replace a result that differs in seed" in output
     assert "kept in results/1.10/replaced/1/train. `drgrpo clean 1.10` removes it" in output
     second = contents(finished)
     assert second["train/model/model.safetensors"] != before["train/model/model.safetensors"]
@@ -86,6 +87,15 @@ def test_a_stage_alone_needs_only_the_runs_name(finished):
     assert contents(finished / "replaced/1") == before
     assert started(drgrpo("report", "--upstream", "run=1.10")) == ["report"]
     assert "other values of steps" in drgrpo("evaluate", "run=1.10", "steps=9", succeeds=False)
+
+
+def test_the_same_data_prepared_again_leaves_the_run_finished(finished):
+    before = contents(finished)
+    assert "gave the same result" in drgrpo("prepare_data", "run=1.10")
+    assert started(snakemake("--forcerun", "prepare_data", *RUN)) == ["prepare_data"]
+    assert contents(finished) == before
+    assert audit(finished) == []
+    assert planned(*RUN) == set()
 
 
 @pytest.mark.parametrize("start", ["model", "results/python/train/model"])

@@ -10,7 +10,16 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.config.load import flatten
 from drgrpo.records import fingerprint
-from drgrpo.records.record import RECORD, finished_record, hash_inputs
+from drgrpo.records.files import hash_folder
+from drgrpo.records.record import (
+    RECORD,
+    Record,
+    finished_record,
+    hash_inputs,
+    read_record,
+    read_versioned,
+    seal_of,
+)
 from drgrpo.stages.table import FILES, SHAPE_NOTHING, STAGES
 
 CODE, RESULTS = "the code", "its results"
@@ -29,6 +38,17 @@ def changes(config: Config, stage: str, folder: Path | None = None) -> list[str]
     then |= record.inputs | record.outside_inputs
     now = settings(config, stage) | fingerprints(config, stage, not record.fingerprints)
     return [name for name, value in (now | inside | outside).items() if then.get(name) != value]
+
+
+def confirms(config: Config, rerun: Record) -> bool:
+    """Whether a rerun gave the files that the run holds, from the same inputs."""
+    folder = config.folder(rerun.stage)
+    if changes(config, rerun.stage):
+        return False
+    old, held = read_record(folder), hash_folder(folder)
+    del held[RECORD]
+    sealed = old.seal == seal_of(read_versioned(folder / RECORD))
+    return sealed and rerun.skipped == old.skipped and rerun.outputs == old.outputs == held
 
 
 def settings(config: Config, stage: str) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from drgrpo.records.files import locked
 from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.records.record import Origin, Record, read_record, write_record
 from drgrpo.stages import replaced
-from drgrpo.stages.changes import changes, fingerprints, input_records, settings
+from drgrpo.stages.changes import changes, confirms, fingerprints, input_records, settings
 from drgrpo.stages.checks import check_gpu, check_inputs
 from drgrpo.stages.logs import logging_to
 from drgrpo.stages.remembered import remember
-from drgrpo.stages.table import GPU_ONLY, STAGES
+from drgrpo.stages.table import BEFORE_TRAINING, GPU_ONLY, STAGES
 from drgrpo.tracking.live import track
 
 Work = Callable[[Path, Tracker | None], Outcome]  # fills the folder that it is given
@@ -47,6 +47,8 @@ def run_stage(config: Config, stage: str, force: bool = True) -> None:
             check_gpu(config, stage)
         check_inputs(config, stage)
         log.info("%s: started for run %s", stage, config.run)
+        if replaced.holds_a_result(config.folder(stage)) and (names := changes(config, stage)):
+            log.warning("It will replace a result that differs in %s", ", ".join(names))
         record = _produce(config, stage, work, input_records(config, stage))
         if record.skipped:
             log.info("%s: did not run: %s", stage, record.skipped)
@@ -79,12 +81,21 @@ def _produce(config: Config, stage: str, work: Work, inputs: list[Path]) -> Reco
         outcome = work(folder, tracker)
         record = write_record(config, stage, folder, origin, outcome, time.monotonic() - started)
         if folder != home:
-            replaced.install(folder, home)
+            _replace(config, record, folder)
         remember(config)
         for scratch in outcome.scratch:
             shutil.rmtree(scratch, ignore_errors=True)
         tracker.finish(record)
     return record
+
+
+def _replace(config: Config, record: Record, draft: Path) -> None:
+    """Training names the records that it read, so a new one for the same files would undo it."""
+    if record.stage in BEFORE_TRAINING and confirms(config, record):
+        shutil.rmtree(draft)
+        log.info("%s gave the same result, so its record and what follows it stay", record.stage)
+    else:
+        replaced.install(draft, config.folder(record.stage))
 
 
 def _is_first_rank() -> bool:

@@ -38,6 +38,7 @@ SHAPE_NOTHING = (
     "train.further",
 )
 TIMINGS = ("microbench", "time_baseline", "time_fused", "compare_peers")
+BEFORE_TRAINING = ("prepare_data", "build_kernels", "verify_kernels")
 GPU_ONLY = ("verify_kernels", *TIMINGS)
 
 
