@@ -89,6 +89,7 @@ def test_settings_reach_a_stage_as_snakemake_had_them(text):
         ({"update": {"learning_rat": 1}}, "(did you mean update.learning_rate?)"),
         ({"learning_rate": 1}, "(did you mean update.learning_rate?)"),
         ({"train": {"steps": 1}}, "unknown setting train.steps (did you mean steps?)"),
+        ({"lr": 1}, "unknown setting lr (`drgrpo config` lists them all)"),
         ({"updat": {"kl": 1}}, "(did you mean update?)"),
         ({"steps": -1}, "steps=-1: input should be greater than or equal to 0"),
         ({"rollout.group_size": 10**9}, "rollout.group_size=1000000000: input should be less"),

@@ -235,6 +235,11 @@ REFUSED = [
     ("a.csv", "task;gold\nq;1", r"line 1: .*\['task', 'gold'\].*_column"),
     ("a.csv", "question,answer\n", "holds no problems"),
     ("a.csv", "", "holds no problems"),
+    (
+        "a.csv",
+        "Aufgaben;;\nFrage;Antwort;Thema\n1+1?;2;x\n",
+        "line 2: no question column in ..Frage",
+    ),
     ("a.csv", b"PK\x03\x04", "workbook"),
     ("a.jsonl", GOOD + '{"question": "q", "answer": 1\n' + GOOD, "line 2: not valid JSON"),
     ("a.jsonl", GOOD + '\n{"question": "q", "answer": NaN}', "line 3: the answer is empty"),
@@ -254,6 +259,12 @@ def test_a_doubtful_file_is_refused_in_one_line_with_its_place(read, name, conte
         read(name, content)
     assert name in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_a_column_that_the_settings_name_in_vain_is_quoted(tmp_path):
+    (tmp_path / "a.csv").write_text("Frage,answer\n1+1?,2\n")
+    with pytest.raises(UserError, match=r"column 'Frag' in .*check dataset\.question_column"):
+        read_problems(tmp_path / "a.csv", DatasetConfig(question_column="Frag"))
 
 
 def test_a_missing_file_is_named(tmp_path):

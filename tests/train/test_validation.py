@@ -96,6 +96,13 @@ def test_a_function_that_needs_groups_is_told_why_it_failed(fit):
         fit([{"question": "?"}], [paired], [{"question": "!"}])
 
 
+@pytest.mark.parametrize("function", [lambda completions, topic: [], lambda completions: 1.0])
+def test_a_function_of_the_wrong_form_is_not_told_to_return_none(fit, function):
+    with pytest.raises(drgrpo.UserError, match=r"needs 'topic'|not a list") as caught:
+        fit([{"question": "?"}], [function], [{"question": "!"}])
+    assert "return None" not in str(caught.value)
+
+
 def test_validation_takes_none_of_trainings_random_numbers(fit):
     def noisy(completions):
         return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]

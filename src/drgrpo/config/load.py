@@ -162,4 +162,4 @@ def _suggestion(key: str) -> str:
     moved = difflib.get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0.75)
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.85 if moved else 0.7)
     guesses = close or [by_last_part[name] for name in moved]
-    return f" (did you mean {guesses[0]}?)" if guesses else ""
+    return f" (did you mean {guesses[0]}?)" if guesses else " (`drgrpo config` lists them all)"

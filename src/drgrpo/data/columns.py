@@ -57,6 +57,9 @@ def find_column(names: list[str], role: str, config: DatasetConfig, where: str, 
         return "".join(found)
     cause = f"the {role} could be any of {found}" if found else f"no {role} column in {names}"
     remedy = f"set dataset.{role}_column" + ("" if found else f", or {OTHERWISE[role]}")
+    if not found and (chosen := getattr(config, f"{role}_column")):
+        cause = f"no {role} column {chosen!r} in {names}"
+        remedy = f"name it so, or check dataset.{role}_column"
     raise UserError(f"{where}: {cause:.300}; {remedy}")
 
 

@@ -31,7 +31,7 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
     lines = [f"{line}\n" for line in text.split("\n")]
 
     def likeness(line: str) -> tuple[int, bool]:
-        names = re.split(f"[{DELIMITERS}]", line)
+        names = [name for name in re.split(f"[{DELIMITERS}]", line) if name.strip()]
         return sum(bool(candidates(names, role, config)) for role in USUAL_NAMES), len(names) > 1
 
     start = lines.index(max(lines[:HEADER_WITHIN], key=likeness)) if config.header else 0

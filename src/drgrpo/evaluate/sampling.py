@@ -10,6 +10,7 @@ from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import FORMAT, is_graded, regrade, verdict
 from drgrpo.progress import progress
 from drgrpo.rewards.checkers import GRADER
+from drgrpo.rewards.functions import CompletionError
 from drgrpo.rewards.scoring import BUILT_IN, Rewards
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts, token_lists
@@ -91,7 +92,7 @@ def _add_rewards(
     steps = max(config.steps, 1)  # a user's schedule may divide by it
     try:
         scores = rewards(problems, asked, texts, ids, finished, step=step, steps=steps)
-    except UserError as error:
+    except CompletionError as error:
         raise UserError(
             f"{error}. That was on validation or test problems, which get one completion each: "
             "have it return None for any that it cannot judge"

@@ -21,6 +21,10 @@ from drgrpo.rewards.loading import FAILURES, describe_error, load_function, sour
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole chat
 
 
+class CompletionError(UserError):
+    """A function failed on what it was given, and not by its signature or its result's form."""
+
+
 @dataclass(frozen=True)
 class Batch:
     problems: Sequence[Problem]
@@ -107,7 +111,7 @@ class UserReward:
             if "string ind" in str(error) and not self.messages and self._reads_messages(batch):
                 self.messages = True
                 return self(batch)
-            raise self._fault(self._explain(error, batch)) from error
+            raise self._fault(self._explain(error, batch), CompletionError) from error
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(rows):
             raise self._fault(
@@ -140,7 +144,7 @@ class UserReward:
         with suppress(Exception):  # such as text, or an array of several numbers
             if math.isfinite(value):
                 return float(value)
-        raise self._fault(f"returned {value!r:.80} for {batch.describe(row)}")
+        raise self._fault(f"returned {value!r:.80} for {batch.describe(row)}", CompletionError)
 
     def _explain(self, error: BaseException, batch: Batch) -> str:
         """Finds the sample at fault by calling the function on each one alone."""
@@ -154,8 +158,8 @@ class UserReward:
                     break
         return text
 
-    def _fault(self, what: str) -> UserError:
-        return UserError(f"the reward function {self.name} {what}")
+    def _fault(self, what: str, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"the reward function {self.name} {what}")
 
 
 @functools.cache
