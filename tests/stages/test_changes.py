@@ -241,6 +241,23 @@ def test_a_damaged_run_hides_no_other(run, row):
     assert [row[3] for row in list_runs()] == ["damaged: see drgrpo audit odd", "not trained"]
 
 
+def test_the_reference_and_a_mistyped_name_are_not_listed_as_runs(run):
+    run("prepare_data")
+    Path("results/reference/train").mkdir(parents=True)
+    with pytest.raises(UserError, match="has not finished"):
+        run("evaluate", run="typo")
+    assert [row[0] for row in list_runs()] == ["r"]
+
+
+def test_a_stopped_reruns_checkpoints_are_listed_and_outlast_cleaning(run):
+    run("prepare_data", "train", kernels="torch")
+    assert [row[3] for row in list_runs()] == ["trained"]
+    (checkpoint := Path("results/r/checkpoints/abc/step-00000002")).mkdir(parents=True)
+    assert [row[3] for row in list_runs()] == ["trained, and a rerun stopped"]
+    assert next(clean(Path("results/r"))).startswith("Left results/r/checkpoints")
+    assert checkpoint.exists()
+
+
 def test_ctrl_c_is_a_stages_last_line(run, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt

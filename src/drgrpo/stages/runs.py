@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from drgrpo.config.schema import RESULTS
+from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.config.task_files import model_folders
 from drgrpo.errors import UserError
 from drgrpo.evaluate.wording import in_words
@@ -31,6 +31,8 @@ def find_run(name_or_folder: str) -> Path:
 def list_runs() -> Iterator[tuple[str, ...]]:
     """A row for each run and each further score, then the versions of it that were replaced."""
     for run in _run_folders():
+        if run.name == REFERENCE_RUN or all(path.name == "logs" for path in run.iterdir()):
+            continue  # not the user's, or only a command that was refused
         for folder in (run, *kept_runs(run)):
             name = str(folder.relative_to(RESULTS))
             try:
@@ -60,11 +62,17 @@ def clean(run_folder: Path) -> Iterator[str]:
         else:
             shutil.rmtree(kept)
             yield f"Removed {kept}"
+    if _has_checkpoints(run_folder):
+        yield f"Left {run_folder / 'checkpoints'}: delete it if you will not resume that training"
 
 
 def _holds(run_folder: Path, hashes: dict[str, str]) -> bool:
     files = {run_folder / name: value for name, value in hashes.items()}
     return all(file.exists() and sha256(file) == value for file, value in files.items())
+
+
+def _has_checkpoints(run_folder: Path) -> bool:
+    return any(run_folder.glob("checkpoints/*/step-*"))
 
 
 def _is_running(run_folder: Path) -> bool:
@@ -83,6 +91,7 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
         state = "running"
     elif holds_a_result(folder / "train"):
         state = "finished" if "evaluate" in records else "trained"
+        state += ", and a rerun stopped" * _has_checkpoints(folder)
     else:
         state = "stopped" if metrics else "not trained"
     if not holds_a_result(folder / "train") and "steps" in settings:
