@@ -66,7 +66,8 @@ def describe_export(manifest: Manifest) -> list[str]:
         listed = [name.partition("/")[2] for name in names]
         notes.append(f"Left out of the export, from {stage}: {some(listed, 4)}")
     if manifest.rewritten:
-        notes.append(f"Rewritten, with no question text: {', '.join(manifest.rewritten)}")
+        notes.append(f"Rewritten, with questions hashed: {', '.join(manifest.rewritten)}")
+        notes.append("Answers stay, and a completion may restate its question in other words")
     return notes
 
 
