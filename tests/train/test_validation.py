@@ -114,6 +114,16 @@ def test_validation_takes_none_of_trainings_random_numbers(fit):
     assert rewards[0] == rewards[1]
 
 
+def test_a_sample_shows_why_it_got_its_reward(fit):
+    def half(completions):
+        return [0.5] * len(completions)
+
+    fit([{"question": "?"}], [half], **{"reward.cut_off": -1})
+    sample = json.loads((TRAIN / "samples.jsonl").read_text().splitlines()[0])
+    assert (sample["finished"], sample["reward"]) == (False, -1)
+    assert sample["rewards"] == {"answer": None, "half": 0.5}
+
+
 def test_a_sample_with_no_verdict_is_still_json():
     Journal(TRAIN, None).add([], [{"step": 1, "reward": float("nan")}])
     assert json.loads((TRAIN / "samples.jsonl").read_text())["reward"] is None

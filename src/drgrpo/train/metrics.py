@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from drgrpo.evaluate.rows import verdict
+
 SAMPLES = 8
 
 
@@ -50,11 +52,11 @@ def summarise(rows: Sequence[Graded], mixed: Sequence[bool], seconds: float) -> 
 
 def samples(rows: Sequence[Graded], group_size: int, step: int) -> list[dict[str, Any]]:
     """The first completion of each of the first few groups: picked by place, never by merit."""
-    shown = ("question", "answer", "completion")
+    shown = ("question", "answer", "completion", "finished")
     return [
         {"step": step}
         | {name: getattr(row, name) for name in shown}
-        | {"reward": None if math.isnan(row.reward) else row.reward}
+        | {"reward": verdict(row.reward), "rewards": {k: verdict(v) for k, v in row.parts.items()}}
         | ({"messages": row.messages} if row.messages else {})
         for row in rows[::group_size][:SAMPLES]
     ]
