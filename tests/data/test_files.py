@@ -237,7 +237,7 @@ REFUSED = [
     ("a.csv", "", "holds no problems"),
     (
         "a.csv",
-        "Aufgaben;;\nFrage;Antwort;Thema\n1+1?;2;x\n",
+        "Aufgaben;\nFrage;Antwort\n1+1?;2\n",
         "line 2: no question column in ..Frage",
     ),
     ("a.csv", b"PK\x03\x04", "workbook"),

@@ -253,7 +253,7 @@ def test_a_stopped_reruns_checkpoints_are_listed_and_outlast_cleaning(run):
     run("prepare_data", "train", kernels="torch")
     assert [row[3] for row in list_runs()] == ["trained"]
     (checkpoint := Path("results/r/checkpoints/abc/step-00000002")).mkdir(parents=True)
-    assert [row[3] for row in list_runs()] == ["trained, and a rerun stopped"]
+    assert [row[3] for row in list_runs()] == ["trained, and another training stopped"]
     assert next(clean(Path("results/r"))).startswith("Left results/r/checkpoints")
     assert checkpoint.exists()
 

@@ -111,6 +111,7 @@ def before_and_after(axes: Axes, scores: Row) -> None:
             )
     top = max(scores[model]["lenient"]["high"] for model in ("before", "after"))
     axes.set(ylim=(0, 1.35 * top), title="Test accuracy, % (95% intervals)")
+    axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(100, 1.35 * top)])
     axes.set_xticks((0, 1), ("lenient", "strict"))
     axes.legend(loc="upper center", ncols=2, borderaxespad=0)
     axes.grid(axis="y")

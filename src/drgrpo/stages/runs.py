@@ -91,7 +91,7 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
         state = "running"
     elif holds_a_result(folder / "train"):
         state = "finished" if "evaluate" in records else "trained"
-        state += ", and a rerun stopped" * _has_checkpoints(folder)
+        state += ", and another training stopped" * _has_checkpoints(folder)
     else:
         state = "stopped" if metrics else "not trained"
     if not holds_a_result(folder / "train") and "steps" in settings:
