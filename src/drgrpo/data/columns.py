@@ -55,11 +55,13 @@ def candidates(names: Iterable[str], role: str, config: DatasetConfig) -> list[s
 def find_column(names: list[str], role: str, config: DatasetConfig, where: str, need: bool) -> str:
     if len(found := candidates(names, role, config)) == 1 or not (found or need):
         return "".join(found)
-    cause = f"the {role} could be any of {found}" if found else f"no {role} column in {names}"
-    remedy = f"set dataset.{role}_column" + ("" if found else f", or {OTHERWISE[role]}")
-    if not found and (chosen := getattr(config, f"{role}_column")):
-        cause = f"no {role} column {chosen!r} in {names}"
-        remedy = f"name it so, or check dataset.{role}_column"
+    setting = f"dataset.{role}_column"
+    if found:
+        cause, remedy = f"the {role} could be any of {found}", f"set {setting}"
+    elif chosen := getattr(config, f"{role}_column"):
+        cause, remedy = f"no {role} column {chosen!r} in {names}", f"name it so, or check {setting}"
+    else:
+        cause, remedy = f"no {role} column in {names}", f"set {setting}, or {OTHERWISE[role]}"
     raise UserError(f"{where}: {cause:.300}; {remedy}")
 
 
