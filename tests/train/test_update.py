@@ -141,16 +141,30 @@ def test_the_hand_written_pass_is_autograds(tiny_model, random_batch, family, re
         assert relative_error(found.grad, expected.grad) < 1e-4, name
 
 
-def test_the_entropy_bonus_follows_the_mean_entropy(tiny_model, random_batch):
+def at_entropy(rollout, nats):
+    return replace(rollout, logprobs=torch.full_like(rollout.logprobs, -nats))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"entropy_bonus": 0.3}, {"entropy_bonus": 1.2, "entropy_target": 2}]
+)
+def test_the_entropy_bonus_follows_the_mean_entropy(tiny_model, random_batch, settings):
     ours, plain = tiny_model(), tiny_model()
     prompts, rollout, rewards = random_batch(tied=range(4))
-    updater_for(ours, entropy_bonus=0.3, micro_batch_tokens=20).step(prompts, rollout, rewards)
+    updater = updater_for(ours, micro_batch_tokens=20, **settings)
+    updater.step(prompts, at_entropy(rollout, 1.5), rewards)
     for row, length in enumerate(rollout.lengths.tolist()):
         ids = torch.tensor([prompts[row // 3] + rollout.tokens[row, : length - 1].tolist()])
         logits = plain(ids).logits[0, -length:, :VOCAB] / TEMPERATURE
         entropy = torch.distributions.Categorical(logits=logits).entropy()
         (-0.3 * entropy.sum() / rollout.lengths.sum()).backward()
     assert relative_error(gradient(ours), gradient(plain)) < 1e-4
+
+
+def test_past_its_target_the_entropy_bonus_is_nothing(tiny_model, random_batch):
+    prompts, rollout, rewards = random_batch(tied=range(4))
+    updater = updater_for(tiny_model(), entropy_bonus=0.3, entropy_target=1)
+    assert updater.step(prompts, at_entropy(rollout, 1.5), rewards)["gradient_norm"] == 0
 
 
 def awkward_loss(logprobs, old_logprobs, advantages, mask, max_tokens, clip):

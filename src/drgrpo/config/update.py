@@ -48,6 +48,8 @@ class UpdateConfig(Section):
     """The weight of the k3 KL penalty against the start model."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The weight of a token's mean entropy, subtracted from the loss."""
+    entropy_target: PositiveFloat | None = None
+    """The bonus fades to 0 as entropy rises to this many nats, so it cannot run away."""
     gradient_clip: PositiveFloat = 1.0
     """The largest gradient norm that is applied."""
     importance_cap: PositiveFloat | None = None

@@ -95,6 +95,7 @@ class Updater:
             if config.kl:
                 tables.shares[part] = self.objective.shares(tables.mask[part])
         minibatches = self._plan(prompts, rollout, tables)
+        weight = self._entropy_weight(tables)
 
         scoring_started = self._clock()
         for number, minibatch in enumerate(minibatches):
@@ -110,9 +111,7 @@ class Updater:
             if turn:  # the weights have moved
                 now = self._score(self.weights.policy, minibatch, tables.old.clone())
                 self._find_slopes(tables, part, now)
-            bonus = config.entropy_bonus and config.entropy_bonus / int(
-                ranks.sum_(tables.mask[part].sum())
-            )
+            bonus = weight and weight / int(ranks.sum_(tables.mask[part].sum()))
             self.weights.gradient.zero_()
             seen += [
                 (batch, self._backward(batch, tables, bonus, turn == 0)) for batch in minibatch
@@ -132,6 +131,15 @@ class Updater:
         advantages = self.objective.advantages(torch.as_tensor(rewards).to(sampler))
         empty = (torch.zeros_like(sampler) for _ in range(3))
         return Tables(mask, advantages[:, None].expand_as(mask), sampler, sampler.clone(), *empty)
+
+    def _entropy_weight(self, tables: Tables) -> float:
+        """A sampled token's surprise estimates the entropy, before any pass has measured it."""
+        bonus, target = self.config.entropy_bonus, self.config.entropy_target
+        if not (bonus and target):
+            return bonus
+        totals = torch.stack([-tables.sampler.sum(), tables.mask.sum()])
+        surprise, tokens = ranks.sum_(totals).tolist()
+        return bonus * max(0, 1 - surprise / tokens / target)
 
     def _find_slopes(self, tables: Tables, rows: Tensor, logprobs: Tensor) -> None:
         arguments = tables.old[rows], tables.advantages[rows, 0], tables.mask[rows]
