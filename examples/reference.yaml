@@ -11,14 +11,19 @@ prompt:
   chat: false
   template: "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
 rollout:
+  prompts: 32
   max_new_tokens: 320
   temperature: 0.8
   revisit: 0.5
 update:
   learning_rate: 2.0e-5
   schedule: linear
+  warmup_steps: 0
+  extremes: null
+  entropy_bonus: 0
 train:
   validate_every: 30
+  pass_at: null
   checkpoint_every: 240
 bench:
   workloads: [small, wide, ragged, capped, tight]

@@ -10,4 +10,4 @@ settings:
   rollout:
     max_new_tokens: 320
   update:
-    learning_rate: 2.0e-5
+    learning_rate: 2.5e-5
