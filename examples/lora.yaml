@@ -5,10 +5,11 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 steps: 85
 rollout:
   prompts: 64
-  group_size: 8
 update:
   lora_rank: 16
-  warmup_steps: 5
+  learning_rate: 2.0e-4
+  extremes: null
+  entropy_bonus: 0
 train:
   max_minutes: 3.5
   validate_every: 1000

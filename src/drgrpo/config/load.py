@@ -108,11 +108,12 @@ def _suited_to(model: str) -> dict[str, Any]:
     architecture = {}
     with suppress(OSError, TypeError, ValueError):  # loading the model explains these
         architecture = dict(json.loads((Path(model).expanduser() / "config.json").read_bytes()))
-    for file in sorted(PRESETS.glob("models/*.yaml")):
+    settings: dict[str, Any] = {}
+    for file in sorted(PRESETS.glob("models/*.yaml"), key=lambda file: file.stem):
         entry = read_yaml(file)[0]
         if entry["recognise"].items() <= architecture.items() or file.stem in model.lower():
-            return entry["settings"]
-    return {}
+            settings = merge(settings, entry["settings"])
+    return settings
 
 
 def _default(key: str) -> Any:
