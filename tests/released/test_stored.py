@@ -16,6 +16,7 @@ from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.stages.changes import changes
+from drgrpo.stages.remembered import with_remembered
 from drgrpo.stages.running import run_stage
 
 
@@ -59,6 +60,13 @@ def test_a_run_with_only_stamps_is_finished():
     (Path("results/finished/prepare_data/train.jsonl")).touch()  # as a copy of the folder might
     assert started(snakemake("--config", "run=finished")) == []
     assert contents("results/finished") == before
+
+
+def test_an_unfinished_run_keeps_the_recipe_that_it_began_with():
+    shutil.rmtree("results/gpu/train")
+    for given in ({"run": "gpu"}, read_settings(Path("tiny.yaml")) | {"preset": "gpu"}):
+        update = load_config(with_remembered(given)).update
+        assert (update.extremes, update.entropy_bonus, update.warmup_steps) == (None, 0, 0)
 
 
 def test_a_stamped_run_still_notices_an_edit_to_the_users_files():

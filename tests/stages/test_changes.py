@@ -130,6 +130,14 @@ def test_a_model_can_be_evaluated_on_another_gpu_but_not_with_other_data(run):
         run("evaluate", kernels="torch")
 
 
+def test_a_setting_that_is_newer_than_a_runs_file_retrains_nothing(run):
+    run("prepare_data", "train", kernels="torch", **{"update.entropy_target": None})
+    file = Path("results/r/config.yaml")
+    file.write_text(file.read_text().replace("  entropy_target: null\n", ""))
+    assert "entropy_target" not in file.read_text()
+    assert changes(load_config(with_remembered({"run": "r", "gpu": "A10G"})), "train") == []
+
+
 def test_a_run_that_is_named_remembers_unless_the_command_describes_a_whole_one(run):
     run("prepare_data", "train", kernels="torch", seed=5)
     run("time_baseline", seed=6, **{"bench.repeats": 2})

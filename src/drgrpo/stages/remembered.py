@@ -53,9 +53,12 @@ def member_of(sweep: Config, given: Mapping[str, Any], varied: Mapping[str, Any]
 
 
 def remembered(run_folder: Path) -> dict[str, Any]:
-    """The first release wrote no such file, but its records hold the same."""
-    file = run_folder / FILE
-    return read_settings(file) if file.exists() else _over_finished({}, run_folder)
+    """The records fill what the file lacks, so a preset's newer settings leave an older run alone.
+
+    The first release wrote no such file.
+    """
+    file, recorded = run_folder / FILE, _over_finished({}, run_folder)
+    return merge(recorded, read_settings(file)) if file.exists() else recorded
 
 
 def stated(run_folder: Path) -> Config | None:
@@ -80,6 +83,7 @@ def _over_finished(own: dict[str, Any], run_folder: Path) -> dict[str, Any]:
     """Finished stages keep their settings, so the file describes the results that are there."""
     found = filter(None, (finished_record(run_folder / stage) for stage in STAGES))
     for record in sorted(found, key=lambda record: (record.stage == "train", record.finished)):
-        own = merge(own or record.config, settings(Config(**record.config), record.stage))
+        then = Config(**record.config)  # a setting that it predates takes its plain default
+        own = merge(own or then.model_dump(mode="json"), settings(then, record.stage))
     own.pop("gpu", None)
     return own
