@@ -56,6 +56,15 @@ def test_the_gpu_preset_suits_the_model_whatever_its_folder_is_called(tmp_path):
         assert (config.update.learning_rate, config.steps) == (1, qwen.steps)
 
 
+def test_a_models_own_settings_are_laid_over_its_familys():
+    small, large = (
+        load_config({"preset": "gpu", "model": f"HuggingFaceTB/SmolLM2-{size}-Instruct"})
+        for size in ("360M", "1.7B")
+    )
+    assert large.prompt == small.prompt != load_config({"preset": "gpu"}).prompt
+    assert large.update.learning_rate < small.update.learning_rate
+
+
 def test_pairs_override_files_and_later_files_earlier_ones(tmp_path):
     (tmp_path / "a.yaml").write_text("steps: 1\nseed: 1\nupdate: {kl: 0.1, epochs: 2}\n")
     (tmp_path / "b.yaml").write_text("steps: 2\nseed: 2\n")

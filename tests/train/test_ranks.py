@@ -26,11 +26,12 @@ def flat_weights(folder):
     )
 
 
+@pytest.mark.parametrize("bonus", [0, 1])
 def test_two_ranks_train_as_one_also_when_one_has_only_ties(
-    tiny_run, tiny_run_script, tiny_model_folder, outputs, tmp_path_factory, monkeypatch
+    tiny_run, tiny_run_script, tiny_model_folder, outputs, tmp_path_factory, monkeypatch, bonus
 ):
     changes = {"update.kl": 0, "update.minibatches": 2, "update.epochs": 2, "rollout.group_size": 2}
-    changes["train.pass_at"] = 8
+    changes |= {"train.pass_at": 8, "update.entropy_bonus": bonus, "update.entropy_target": 6}
     step, mixed_by_rank = Updater.step, []
 
     def watched(updater, prompts, rollout, rewards):
