@@ -6,7 +6,7 @@ from drgrpo.errors import UserError
 from drgrpo.report.minutes import plot_minutes
 from drgrpo.stages.compare import compare
 
-REFERENCE = Path(__file__).parents[2] / "results/reference/default"
+REFERENCE = Path(__file__).parents[2] / "results/reference/smollm2-360m"
 SLOW = [
     {"step": 0, "validation_accuracy": 0.125},
     {"step": 1, "seconds": 30, "entropy": 0.4},
@@ -20,6 +20,12 @@ def test_each_run_is_drawn_against_its_own_minutes():
     drawn = [[line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes]
     assert drawn == [[[[0, 12.5], [1.5, 25]], []], [[[0.5, 0.4], [1.5, 0.3]], [[0.1, 0.5]]]]
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["slow", r"fast $\x$"]
+
+
+@pytest.mark.parametrize(("part", "panels"), [("answer", 1), ("brief", 2)])
+def test_the_reward_is_drawn_if_a_users_function_has_a_part_in_it(part, panels):
+    row = SLOW[0] | {"validation_reward": 0.1, f"validation_reward/{part}": 0.1}
+    assert len(plot_minutes({"a": [row]}, Path("a.png")).axes) == panels
 
 
 def test_compare_plots_exports():

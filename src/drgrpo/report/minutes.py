@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from drgrpo.errors import UserError
 from drgrpo.report.curves import Metrics
 from drgrpo.report.plots import STYLE
+from drgrpo.report.results import function_names
 
 PANELS = (
     ("validation_accuracy", "Validation accuracy, %", 100),
@@ -20,6 +21,8 @@ PANELS = (
 def plot_minutes(runs: dict[str, Metrics], path: Path) -> Figure:
     """Has a panel for each metric that any of the runs logged."""
     logged = {name for rows in runs.values() for row in rows for name in row}
+    if not any(map(function_names, runs.values())):
+        logged.discard("validation_reward")  # which would repeat the accuracy
     panels = [panel for panel in PANELS if panel[0] in logged]
     if not panels:
         raise UserError("there is nothing to plot: neither run was validated or took a step")

@@ -15,6 +15,13 @@ from drgrpo.report.labels import system_rank
 Row = dict[str, Any]
 
 
+def function_names(metrics: list[Row]) -> list[str]:
+    """Of the user's reward functions, and of what they log."""
+    keys = (key.removeprefix("validation_") for row in metrics for key in row)
+    names = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
+    return [name for name in dict.fromkeys(names) if name != "answer"]
+
+
 class Results:
     def __init__(self, folder: Path, records: Mapping[str, Record]) -> None:
         self.folder = folder
@@ -40,10 +47,7 @@ class Results:
 
     @cached_property
     def functions(self) -> list[str]:
-        """The names of the user's reward functions, and of what they log."""
-        keys = (key.removeprefix("validation_") for row in self.metrics for key in row)
-        names = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
-        return [name for name in dict.fromkeys(names) if name != "answer"]
+        return function_names(self.metrics)
 
     def rows(self, stage: str, name: str) -> list[Row]:
         return read_rows(self.folder / stage / name) if stage in self.records else []
