@@ -5,6 +5,7 @@ model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 steps: 85
 rollout:
   prompts: 64
+  group_size: 8
 update:
   lora_rank: 16
   learning_rate: 2.0e-4

@@ -1,4 +1,4 @@
-# The ablation and the peers' timings in results/reference/: SmolLM2-360M-Instruct on GSM8K.
+# Version 0.1's recipe for SmolLM2-360M-Instruct on GSM8K: the ablation in results/reference/.
 # docs/learning.md and docs/performance.md have the commands.
 preset: gpu
 run: smollm2
