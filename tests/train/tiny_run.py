@@ -27,9 +27,13 @@ SETTINGS = {
         "max_new_tokens": 6,
         "revisit": 0.5,
     },
-    "update": {"learning_rate": 1e-3, "schedule": "constant", "kl": 0.01},
-    "update.warmup_steps": 0,
-    "update.entropy_bonus": 0,
+    "update": {
+        "learning_rate": 1e-3,
+        "schedule": "constant",
+        "warmup_steps": 0,
+        "kl": 0.01,
+        "entropy_bonus": 0,
+    },
     "reward": {"cut_off": None},
     "train": {"validate_every": 3, "checkpoint_every": 2, "pass_at": None},
 }
