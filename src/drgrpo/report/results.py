@@ -11,6 +11,7 @@ from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
 from drgrpo.report.headline import headline_figures
 from drgrpo.report.labels import system_rank
+from drgrpo.rewards.scoring import BUILT_IN
 
 Row = dict[str, Any]
 
@@ -19,7 +20,7 @@ def function_names(metrics: list[Row]) -> list[str]:
     """Of the user's reward functions, and of what they log."""
     keys = (key.removeprefix("validation_") for row in metrics for key in row)
     names = (key.removeprefix("reward/") for key in keys if key.startswith("reward/"))
-    return [name for name in dict.fromkeys(names) if name != "answer"]
+    return [name for name in dict.fromkeys(names) if name != BUILT_IN]
 
 
 class Results:
