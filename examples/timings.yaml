@@ -1,9 +1,12 @@
-# The timings in results/reference/. docs/performance.md has the commands.
+# Every timing in results/reference/. docs/performance.md has the commands.
 preset: gpu
-run: timings
+run: seed1
+seed: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-data: gsm8k
+data: gsm8k  # a folder with GSM8K's train.jsonl and test.jsonl
 bench:
-  workloads: [small, wide, real, capped, tight, lora_3b, full_3b, shapes]
-  real_data: gsm8k  # a folder with GSM8K's train.jsonl and test.jsonl
-  peers: [drgrpo_portable]
+  workloads: [small, wide, ragged, real, capped, tight, lora_3b, full_3b, shapes]
+  ladder: full
+  real_data: gsm8k
+  peers: [vllm, trl, trl_vllm, trl_drgrpo, drgrpo_portable]
+  vllm_python: ~/vllm/bin/python
