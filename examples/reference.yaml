@@ -1,5 +1,5 @@
 # Version 0.1's recipe for SmolLM2-360M-Instruct on GSM8K: the ablation in results/reference/.
-# docs/learning.md and docs/performance.md have the commands.
+# docs/learning.md has the command.
 preset: gpu
 run: smollm2
 model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -25,8 +25,3 @@ train:
   validate_every: 30
   pass_at: null
   checkpoint_every: 240
-bench:
-  workloads: [small, wide, ragged, capped, tight]
-  peers: [trl]
-  repeat_seconds: 4
-  parallel: 16

@@ -6,7 +6,7 @@ from drgrpo.errors import UserError
 from drgrpo.report.minutes import plot_minutes
 from drgrpo.stages.compare import compare
 
-REFERENCE = Path(__file__).parents[2] / "results/reference/smollm2-360m"
+REFERENCE = Path(__file__).parents[2] / "results/reference"
 SLOW = [
     {"step": 0, "validation_accuracy": 0.125},
     {"step": 1, "seconds": 30, "entropy": 0.4},
