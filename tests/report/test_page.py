@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from drgrpo.audit.export import MOST_BYTES, PAGE_COMPLETIONS
 from drgrpo.records import provenance
 from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import read_run
 from drgrpo.report.labels import number
+from drgrpo.report.page import render
 from drgrpo.report.results import Results
 
 
@@ -50,6 +52,21 @@ def test_the_page_needs_no_other_file(run):
     assert {attributes["href"] for _, attributes in page.elements if "href" in attributes} == ids
     sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
     assert sources and all(source.startswith("data:image/") for source in sources)
+
+
+@pytest.fixture(scope="module")
+def fullest_page():
+    """Of a run with every workload and peer."""
+    folder = Path(__file__).parents[2] / "results/reference/seed1"
+    return render(Results(folder, read_run(folder)), max(PAGE_COMPLETIONS))
+
+
+def test_the_fullest_page_fits_in_an_export(fullest_page):
+    assert len(fullest_page.encode()) <= MOST_BYTES
+
+
+def test_a_step_is_set_against_the_faster_way_to_run_trl(fullest_page):
+    assert set(re.findall(r"× the speed of (TRL[^<]*)", fullest_page)) == {"TRL with vLLM"}
 
 
 def test_the_page_shows_figures_spreads_ratios_and_intervals(run):

@@ -16,6 +16,7 @@ from drgrpo.report.labels import PHASES, number, system_name
 from drgrpo.report.results import Results, Row
 
 MOST_COMPLETIONS = 2000
+RIVALS = {"rollout": ("stock_graph", "vllm"), "train_step": ("trl", "trl_vllm")}
 CHANGES = {
     (False, True): "now right",
     (True, False): "now wrong",
@@ -63,11 +64,12 @@ def _cards(run: Results) -> list[Card]:
     for name, values, note in run.scores_in_words:
         title, unit = ("accuracy, lenient", "%") if name == "accuracy" else (name, "")
         cards.append(Card(f"Test {title}", " → ".join(values).replace("%", ""), unit, note))
-    for measure, rival in (("rollout", "stock_graph"), ("train_step", "trl")):
+    for measure, rivals in RIVALS.items():
         for workload, figures in run.figures(measure).items():
             if (ours := figures.get("drgrpo")) and workload != "article":
                 context = ""
-                if rival in figures:
+                if timed := [system for system in rivals if system in figures]:
+                    rival = min(timed, key=lambda system: figures[system].value)
                     speed = figures[rival].value / ours.value
                     context = f"{number(speed)}× the speed of {system_name(rival)}"
                 title = f"{labels.MEASURES[measure]}, {workload}"

@@ -28,6 +28,7 @@ STYLE: dict[Any, Any] = {
     "grid.color": "#e7eaee",
     "legend.frameon": False,
     "lines.solid_capstyle": "butt",
+    "svg.fonttype": "none",  # outlines of letters would double the page
     "svg.hashsalt": "drgrpo",  # the same run gives the same bytes
     "text.color": panels.INK,
     "text.parse_math": False,  # a model's name or a prompt may hold dollar signs
