@@ -12,9 +12,9 @@ from drgrpo.records.files import sha256
 from drgrpo.records.record import (
     RECORD,
     Record,
+    is_sealed,
     read_record,
     read_versioned,
-    seal_of,
     stage_folders,
 )
 from drgrpo.report.headline import HEADLINE
@@ -81,7 +81,7 @@ def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
         except UserError as error:
             findings.faults.append(str(error))
             continue
-        if record.seal != seal_of(stored):
+        if not is_sealed(stored):
             findings.faults.append(f"{folder.name}/{RECORD} was edited after its stage wrote it")
         if record.stage == folder.name:
             records[record.stage] = record

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from drgrpo.errors import UserError
 from drgrpo.records.files import write_atomically
-from drgrpo.records.record import FORMAT, Record, read_run, read_versioned, seal_of
+from drgrpo.records.record import FORMAT, Record, is_sealed, read_run, read_versioned, seal_of
 
 MANIFEST = "export.json"
 
@@ -47,7 +47,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest()
     stored = read_versioned(path)
     try:
-        if stored.get("seal") == seal_of(stored):
+        if is_sealed(stored):
             return Manifest.model_validate(stored)
     except ValidationError:
         pass

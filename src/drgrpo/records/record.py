@@ -172,6 +172,10 @@ def seal_of(stored: Mapping[str, Any]) -> str:
     return digest({key: value for key, value in stored.items() if key != "seal"})
 
 
+def is_sealed(stored: Mapping[str, Any]) -> bool:
+    return stored.get("seal") == seal_of(stored)
+
+
 def hash_inputs(inputs: Iterable[Path], run_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     inside, outside = {}, {}
     for given in map(Path, inputs):

@@ -16,9 +16,9 @@ from drgrpo.records.record import (
     Record,
     finished_record,
     hash_inputs,
+    is_sealed,
     read_record,
     read_versioned,
-    seal_of,
 )
 from drgrpo.stages.table import FILES, SHAPE_NOTHING, STAGES
 
@@ -47,7 +47,7 @@ def confirms(config: Config, rerun: Record) -> bool:
         return False
     old, held = read_record(folder), hash_folder(folder)
     del held[RECORD]
-    sealed = old.seal == seal_of(read_versioned(folder / RECORD))
+    sealed = is_sealed(read_versioned(folder / RECORD))
     return sealed and rerun.skipped == old.skipped and rerun.outputs == old.outputs == held
 
 
