@@ -1,6 +1,7 @@
-"""Makes stored.tar.xz: what a user of the first release, b91ca9c, has on disk.
+"""Makes COMMIT.tar.xz: what a user of that release has on disk.
 
-Run it with that release installed: python make_stored.py ARCHIVE
+Run it with the release installed: python make_stored.py ARCHIVE. b91ca9c had no LoRA, so its
+archive lacks the runs that come last here.
 """
 
 import os
@@ -41,6 +42,23 @@ import drgrpo
 problems = [{"question": "1 + 1?", "answer": 2}]
 drgrpo.fit(problems, model="model", steps=1, rollout={"max_new_tokens": 2})
 """
+STOPPED_FIT = """\
+import drgrpo
+import drgrpo.data
+from mine import low_ids
+
+drgrpo.fit(
+    drgrpo.data.read_problems("problems.csv"),
+    rewards=[low_ids],
+    run="python-stopped",
+    model="model",
+    steps=4,
+    reward={"cut_off": None},
+    rollout={"prompts": 2, "group_size": 4, "max_new_tokens": 6},
+    update={"learning_rate": 1e-2},
+    train={"checkpoint_every": 1, "keep_checkpoints": 1},
+)
+"""
 
 
 def save_model():
@@ -71,6 +89,13 @@ def main(archive):
     assert subprocess.run([*snakemake, "train", *settings, "run=stopped"], env=failing).returncode
     subprocess.run(["drgrpo", "keep", "finished", "--to", "export"], check=True)
     subprocess.run([sys.executable, "-c", FIT], check=True)
+
+    lora = "update={lora_rank: 2}"
+    subprocess.run([*snakemake, "evaluate", *settings, "run=lora", lora], check=True)
+    stopped = [*snakemake, "train", *settings, "run=lora-stopped", lora]
+    assert subprocess.run(stopped, env=failing).returncode
+    Path("stopped_fit.py").write_text(STOPPED_FIT)
+    assert subprocess.run([sys.executable, "stopped_fit.py"], env=failing).returncode
 
     for folder in [*Path().glob("results/*/logs"), *Path().glob("__pycache__"), ".snakemake"]:
         shutil.rmtree(folder)

@@ -60,9 +60,9 @@ def contents(folder):
     }
 
 
-def unpack_stored():
+def unpack_stored(release="b91ca9c"):
     """What tests/released/make_stored.py left, with a tiny model, a task and tiny.yaml."""
-    with tarfile.open(ROOT / "tests/released/stored.tar.xz") as archive:
+    with tarfile.open(ROOT / f"tests/released/{release}.tar.xz") as archive:
         archive.extractall(filter="data")
 
 

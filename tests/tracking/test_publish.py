@@ -10,7 +10,7 @@ from drgrpo.errors import UserError
 from drgrpo.records.record import read_run
 from drgrpo.stages.publish import publish
 
-RELEASED = Path(__file__).parents[1] / "released" / "stored.tar.xz"
+RELEASED = Path(__file__).parents[1] / "released" / "b91ca9c.tar.xz"
 
 
 def test_a_moved_run_of_the_first_release_goes_up_once_with_its_lineage(server, key, monkeypatch):
