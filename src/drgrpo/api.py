@@ -38,12 +38,12 @@ def fit(
     interruption, it resumes.
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
+    from drgrpo import ranks
     from drgrpo.config.load import load_config, merge
     from drgrpo.data.mappings import as_problems
     from drgrpo.records.files import read_rows
     from drgrpo.stages.replaced import starting_from_a_kept_model
     from drgrpo.stages.running import run_here
-    from drgrpo.train import ranks
     from drgrpo.train.loop import Passed
     from drgrpo.train.stage import train_on
 

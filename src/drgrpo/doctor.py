@@ -25,8 +25,8 @@ from drgrpo.rollout.cache import default_budget, memory_bytes
 from drgrpo.stages.checks import check_gpu
 from drgrpo.stages.kernels import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.tracking.client import explain, log_in
-from drgrpo.train import budget
-from drgrpo.train.losses import Objective
+from drgrpo.update import budget
+from drgrpo.update.losses import Objective
 from drgrpo_kernels import library
 from drgrpo_kernels.build import ensure_all_built
 

@@ -7,9 +7,9 @@ from drgrpo import objective
 from drgrpo.bench.timing import Task, left_padded
 from drgrpo.config.update import UpdateConfig
 from drgrpo.rollout import Rollout
-from drgrpo.train.losses import Objective
-from drgrpo.train.update import Updater
-from drgrpo.train.weights import FullWeights
+from drgrpo.update.losses import Objective
+from drgrpo.update.updater import Updater
+from drgrpo.update.weights import FullWeights
 
 pytest.importorskip("trl")
 

@@ -8,8 +8,8 @@ import torch
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.loading import load_model, load_tokenizer
-from drgrpo.train.losses import Objective
 from drgrpo.train.setup import engine_and_updater, weights_of
+from drgrpo.update.losses import Objective
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = [

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss
-from drgrpo.train.losses import Objective
+from drgrpo.update.losses import Objective
 
 NAN = math.nan
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drgrpo.train.update import Updater
+from drgrpo.update.updater import Updater
 
 
 def torchrun(*arguments):

@@ -21,9 +21,9 @@ from drgrpo.model.loading import default_device
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
-from drgrpo.train.losses import Objective
 from drgrpo.train.setup import engine_and_updater, weights_of
-from drgrpo.train.update import Updater
+from drgrpo.update.losses import Objective
+from drgrpo.update.updater import Updater
 
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 

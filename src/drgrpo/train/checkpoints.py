@@ -23,7 +23,7 @@ from drgrpo.errors import UserError
 from drgrpo.model.adapter import ADAPTER_WEIGHTS
 from drgrpo.model.files import WEIGHTS
 from drgrpo.train.identity import Identity
-from drgrpo.train.weights import Weights
+from drgrpo.update.weights import Weights
 
 FORMAT = 1
 OPTIMIZER, BEST, STATE = "optimizer.safetensors", "best.safetensors", "state.json"

@@ -9,12 +9,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.config.load import flatten
 from drgrpo.errors import UserError
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import RECORD, read_record, read_versioned
-from drgrpo.train import ranks
 from drgrpo.train.checkpoints import FORMAT, STATE, write_failure
 from drgrpo.train.identity import RELEASED_CODE, SETTINGS, Identity
 

@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from drgrpo import ranks
 from drgrpo.evaluate.rows import verdict
 from drgrpo.records.outcome import Tracker
-from drgrpo.train import ranks
 from drgrpo.train.checkpoints import write_failure
 
 Row = dict[str, Any]

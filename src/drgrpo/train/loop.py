@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
+from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts
+from drgrpo.episodes.grading import Graded, Grading
 from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
 from drgrpo.rewards.scoring import Rewards
-from drgrpo.train import ranks
-from drgrpo.train.extremes import keep_extremes
-from drgrpo.train.grading import Grading
-from drgrpo.train.losses import Objective
-from drgrpo.train.metrics import Graded, mixed_groups, summarise
+from drgrpo.train.metrics import mixed_groups, summarise
 from drgrpo.train.order import Order
 from drgrpo.train.setup import engine_and_updater, start_weights
+from drgrpo.update.extremes import keep_extremes
+from drgrpo.update.losses import Objective
 
 
 @dataclass(frozen=True)

@@ -3,25 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from drgrpo.episodes.grading import Graded
 from drgrpo.evaluate.rows import verdict
 
 SAMPLES = 8
-
-
-class Graded(NamedTuple):
-    question: str
-    answer: str
-    completion: str
-    tokens: int
-    finished: bool
-    correct: bool
-    reward: float
-    parts: dict[str, float]
-    messages: list[dict[str, Any]] | None = None
 
 
 def mixed_groups(rows: Sequence[Graded], group_size: int) -> list[bool]:

@@ -11,11 +11,11 @@ from drgrpo.model.files import ModelFiles
 from drgrpo.model.loading import load_architecture, load_model
 from drgrpo.rollout import Engine
 from drgrpo.rollout.backend import compute_dtype
-from drgrpo.train.budget import require_room
-from drgrpo.train.lora import LoraWeights
-from drgrpo.train.losses import Objective
-from drgrpo.train.update import Updater
-from drgrpo.train.weights import FullWeights, Weights
+from drgrpo.update.budget import require_room
+from drgrpo.update.lora import LoraWeights
+from drgrpo.update.losses import Objective
+from drgrpo.update.updater import Updater
+from drgrpo.update.weights import FullWeights, Weights
 
 
 def start_weights(config: Config, device: torch.device) -> Weights:

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import load_split
@@ -15,7 +16,6 @@ from drgrpo.progress import progress
 from drgrpo.records.files import digest
 from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.rewards.checkers import GRADER
-from drgrpo.train import ranks
 from drgrpo.train.advice import advice
 from drgrpo.train.best import Best
 from drgrpo.train.checkpoints import Checkpoints, best_weights, load_weights, restore, whole_folder
@@ -24,9 +24,9 @@ from drgrpo.train.further import leave_state, shorter_run
 from drgrpo.train.identity import Identity
 from drgrpo.train.journal import Journal
 from drgrpo.train.loop import Passed, Trainer
-from drgrpo.train.losses import call
 from drgrpo.train.metrics import samples
 from drgrpo.train.validation import validate
+from drgrpo.update.losses import call
 
 VALIDATED = {"validation": "validation_accuracy", "validation_reward": "validation_reward"}
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from drgrpo import ranks
 from drgrpo.evaluate.rows import regrade, reward_values
 from drgrpo.evaluate.sampling import answer, sample
-from drgrpo.train import ranks
 from drgrpo.train.loop import Trainer
 
 

@@ -7,7 +7,7 @@ from drgrpo.bench.workloads import shaped_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.model.shape import Shape
 from drgrpo.rollout.cache import default_budget
-from drgrpo.train.budget import (
+from drgrpo.update.budget import (
     FEWEST_TOKENS,
     MOST_TOKENS,
     RECOMPUTE_UNDER_TOKENS,

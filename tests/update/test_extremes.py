@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from drgrpo.train.extremes import keep_extremes
+from drgrpo.update.extremes import keep_extremes
 
 NAN = float("nan")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drgrpo.model.decoder import Decoder, Layer
 from drgrpo.model.packing import Packed
-from drgrpo.train.weights import Weights
+from drgrpo.update.weights import Weights
 
 
 class Kept(NamedTuple):

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drgrpo import objective
+from drgrpo import objective, ranks
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.rewards.loading import FAILURES, describe_error, load_function
-from drgrpo.train import ranks
 
 Function = Callable[..., Tensor]
 LOSSES: dict[str, Function] = {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from drgrpo.train.passes import Pass
+from drgrpo.update.passes import Pass
 
 
 class Scored(NamedTuple):

@@ -9,7 +9,18 @@ from drgrpo.data.prompts import prompt_text
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Rollout
 from drgrpo.rollout.text import completion_texts, token_lists
-from drgrpo.train.metrics import Graded
+
+
+class Graded(NamedTuple):
+    question: str
+    answer: str
+    completion: str
+    tokens: int
+    finished: bool
+    correct: bool
+    reward: float
+    parts: dict[str, float]
+    messages: list[dict[str, Any]] | None = None
 
 
 class Read(NamedTuple):

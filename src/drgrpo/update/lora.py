@@ -14,7 +14,7 @@ from torch import Tensor
 from drgrpo.errors import UserError
 from drgrpo.model.adapter import ADAPTER_WEIGHTS, PREFIX, Adapter, Factors, write_adapter
 from drgrpo.model.decoder import Decoder
-from drgrpo.train.weights import Weights, add_product_
+from drgrpo.update.weights import Weights, add_product_
 
 
 class LoraWeights(Weights):

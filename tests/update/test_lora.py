@@ -14,12 +14,12 @@ from drgrpo.config.load import beyond_preset, load_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
-from drgrpo.train import budget
-from drgrpo.train.layers import Layers
-from drgrpo.train.lora import LoraWeights
-from drgrpo.train.losses import Objective
-from drgrpo.train.passes import FusedPass
 from drgrpo.train.setup import engine_and_updater
+from drgrpo.update import budget
+from drgrpo.update.layers import Layers
+from drgrpo.update.lora import LoraWeights
+from drgrpo.update.losses import Objective
+from drgrpo.update.passes import FusedPass
 from drgrpo_kernels.training import reference
 
 peft = pytest.importorskip("peft")

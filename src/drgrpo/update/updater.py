@@ -14,19 +14,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from drgrpo import ranks
 from drgrpo.errors import UserError
 from drgrpo.model.decoder import Decoder
 from drgrpo.objective import k3_divergence
 from drgrpo.rollout import Rollout
 from drgrpo.rollout.backend import naming_the_fallback, training_sizes
-from drgrpo.train import ranks
-from drgrpo.train.batches import MicroBatch, micro_batches
-from drgrpo.train.budget import gpu_bytes, micro_batch_budget
-from drgrpo.train.head import Head, Scored
-from drgrpo.train.losses import Objective
-from drgrpo.train.passes import AutogradPass, FusedPass, Pass
-from drgrpo.train.replay import Replays
-from drgrpo.train.weights import Weights
+from drgrpo.update.batches import MicroBatch, micro_batches
+from drgrpo.update.budget import gpu_bytes, micro_batch_budget
+from drgrpo.update.head import Head, Scored
+from drgrpo.update.losses import Objective
+from drgrpo.update.passes import AutogradPass, FusedPass, Pass
+from drgrpo.update.replay import Replays
+from drgrpo.update.weights import Weights
 from drgrpo_kernels.training import reference
 from drgrpo_kernels.training.check import checked_ops
 

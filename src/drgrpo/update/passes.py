@@ -11,9 +11,9 @@ from torch import Tensor
 
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.packing import Packed
-from drgrpo.train.layers import Layers
-from drgrpo.train.replay import Replay
-from drgrpo.train.weights import Weights
+from drgrpo.update.layers import Layers
+from drgrpo.update.replay import Replay
+from drgrpo.update.weights import Weights
 
 
 class AutogradPass:

@@ -12,11 +12,11 @@ from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.rollout import Engine
-from drgrpo.train.layers import Layers
-from drgrpo.train.losses import Objective
-from drgrpo.train.passes import FusedPass
-from drgrpo.train.update import Updater
-from drgrpo.train.weights import FullWeights
+from drgrpo.update.layers import Layers
+from drgrpo.update.losses import Objective
+from drgrpo.update.passes import FusedPass
+from drgrpo.update.updater import Updater
+from drgrpo.update.weights import FullWeights
 from drgrpo_kernels.training import reference as reference_ops
 
 VOCAB, TEMPERATURE = 300, 0.7  # the tiny model has 320 rows

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drgrpo.train.batches import fill, fill_evenly
+from drgrpo.update.batches import fill, fill_evenly
 
 
 @given(st.data(), st.integers(1, 5), st.integers(1, 5), st.integers(1, 60))

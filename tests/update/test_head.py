@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from drgrpo.train.head import Head
-from drgrpo.train.passes import AutogradPass
+from drgrpo.update.head import Head
+from drgrpo.update.passes import AutogradPass
 from drgrpo_kernels.training import reference
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from drgrpo.config.update import UpdateConfig
-from drgrpo.train import replay
-from drgrpo.train.lora import LoraWeights
-from drgrpo.train.losses import Objective
-from drgrpo.train.passes import FusedPass
-from drgrpo.train.update import Updater
-from drgrpo.train.weights import FullWeights
+from drgrpo.update import replay
+from drgrpo.update.lora import LoraWeights
+from drgrpo.update.losses import Objective
+from drgrpo.update.passes import FusedPass
+from drgrpo.update.updater import Updater
+from drgrpo.update.weights import FullWeights
 from drgrpo_kernels.training import reference
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

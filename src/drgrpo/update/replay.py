@@ -17,9 +17,9 @@ from drgrpo.model.decoder import Decoder
 from drgrpo.model.packing import Packed
 from drgrpo.rollout.cache import power_of_two
 from drgrpo.rollout.graphs import Graphs
-from drgrpo.train.budget import bytes_per_token
-from drgrpo.train.layers import Layers
-from drgrpo.train.weights import Weights
+from drgrpo.update.budget import bytes_per_token
+from drgrpo.update.layers import Layers
+from drgrpo.update.weights import Weights
 
 ROUND_TOKENS, ROUND_SEGMENTS = 256, 32
 INPUTS = "tokens", "positions", "key_index", "query_bounds", "key_bounds", "followers"

@@ -1,0 +1,1 @@
+"""One rollout's worth of learning: the weights, the passes through them, and the optimiser."""
