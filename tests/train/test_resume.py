@@ -116,9 +116,17 @@ def run_out_of_memory(trainer):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
+def run_out_in_the_update(trainer):
+    trainer.updater.step = lambda *_: run_out_of_memory(trainer)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [(poison_the_gradient, "norm is nan"), (run_out_of_memory, "lower update.micro_batch_tokens")],
+    [
+        (poison_the_gradient, "norm is nan"),
+        (run_out_of_memory, "out of memory: free what other programs"),
+        (run_out_in_the_update, r"out of memory: lower update.micro_batch_tokens from \d+"),
+    ],
 )
 def test_a_fault_is_explained_and_loses_nothing(tiny_run, resumes_exactly, fault, message):
     with before_step(4, fault), pytest.raises(UserError, match=f"{message}.*step-00000002$"):

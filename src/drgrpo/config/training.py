@@ -52,7 +52,7 @@ class TrainConfig(Section):
     resume_after_upgrade: bool = False
     """Resumes a checkpoint that differs in drgrpo's code alone."""
     max_minutes: PositiveFloat | None = None
-    """Ends training normally after the first step that passes this time."""
+    """Ends training normally after the first step that passes this time. A linear rate follows."""
     keep_best: bool = False
     """Saves the best model by validation reward, or else accuracy. The later wins a tie."""
     further: bool = False

@@ -5,11 +5,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from drgrpo.config import Config
 from drgrpo.errors import UserError
-from drgrpo.train.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +38,22 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def memory_explained() -> Iterator[None]:
+def memory_explained(config: Config, micro_batch_tokens: int | None = None) -> Iterator[None]:
+    """The micro-batch is given around the update alone, as lowering it helps nowhere else."""
     try:
         yield
     except torch.OutOfMemoryError as error:
+        remedy = "free what other programs or your own functions hold on it"
+        if micro_batch_tokens:
+            remedy = f"lower update.micro_batch_tokens from {micro_batch_tokens}, or {remedy}"
+        smaller = "a smaller `model`" if config.update.lora_rank else "update.lora_rank=16"
         raise UserError(
-            "The GPU ran out of memory: lower update.micro_batch_tokens from the value in the log "
-            "(the run then carries on), or else rollout.prompts or rollout.max_new_tokens."
+            f"The GPU ran out of memory: {remedy}. Failing that, start again with {smaller}."
         ) from error
 
 
 @contextmanager
-def naming_last(checkpoints: Checkpoints) -> Iterator[None]:
+def naming_last(checkpoints: Any) -> Iterator[None]:
     """Tells the user, with any fault, what is left to carry on from."""
     try:
         yield

@@ -16,6 +16,7 @@ from drgrpo.episodes.grading import Graded, Grading
 from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
 from drgrpo.rewards.scoring import Rewards
+from drgrpo.train.faults import memory_explained
 from drgrpo.train.metrics import mixed_groups, summarise
 from drgrpo.train.order import Order
 from drgrpo.train.setup import engine_and_updater, start_weights
@@ -87,9 +88,9 @@ class Trainer:
         rewards = torch.tensor([row.reward for row in graded]).view(len(mine), -1)
         rewarded = time.perf_counter()
 
-        self.updater.schedule(step, self.config.steps)
         rollout, rewards = keep_extremes(rollout, rewards, self.config.update.extremes)
-        metrics = self.updater.step(prompts, rollout, rewards)
+        with memory_explained(self.config, self.updater.micro_batch_tokens):
+            metrics = self.updater.step(prompts, rollout, rewards)
 
         graded = ranks.gather(graded)
         mixed = mixed_groups(graded, settings.group_size)

@@ -16,6 +16,7 @@ from drgrpo.progress import progress
 from drgrpo.records.files import digest
 from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.rewards.checkers import GRADER
+from drgrpo.train import pace
 from drgrpo.train.advice import advice
 from drgrpo.train.best import Best
 from drgrpo.train.checkpoints import Checkpoints, best_weights, load_weights, restore, whole_folder
@@ -45,9 +46,9 @@ def train_on(
     folder: Path,
     tracker: Tracker | None,
 ) -> Outcome:
-    with ranks.joined(), memory_explained():
+    with ranks.joined(), memory_explained(config):
         training = Training(Trainer(config, problems, validation, passed), folder, tracker)
-        with naming_last(training.checkpoints), memory_explained():
+        with naming_last(training.checkpoints), memory_explained(config):
             training.start()
             training.carry_on()
             training.finish()
@@ -68,7 +69,7 @@ class Training:
         self.checkpoints = Checkpoints(self.config.folder("checkpoints"), identity, keep)
         self.journal = Journal(folder, tracker)
         self.advised: set[str] = set()
-        self.step, self.seconds = 0, 0.0
+        self.step, self.seconds, self.validation_seconds = 0, 0.0, 0.0
 
     def start(self) -> None:
         trainer = self.trainer
@@ -95,18 +96,31 @@ class Training:
     def carry_on(self) -> None:
         config = self.config
         with stop_requests() as stop, progress("Training", config.steps, self.step) as advance:
-            clock_zero = time.monotonic() - self.seconds
+            clock_zero, validating = time.monotonic() - self.seconds, 0.0
             while not self._done():
                 self.step += 1
+                rows = self.journal.metrics
+                rate = pace.learning_rate(config, self.step, rows[-1] if rows else {})
+                self.trainer.updater.optimizer.param_groups[0]["lr"] = rate
                 metrics, graded = self.trainer.step(self.step)
+                before = self.seconds + validating
                 self.seconds = max(ranks.gather([time.monotonic() - clock_zero]))
+                metrics = {"step": self.step, "seconds": self.seconds} | metrics
+                metrics |= {"learning_rate": rate, "step_seconds": self.seconds - before}
+                total = pace.expected_seconds(config, [*rows, metrics], self.validation_seconds)
+                metrics |= {"expected_seconds": total} if total else {}
 
                 due = self._done() or self.step % config.train.validate_every == 0
+                validating = 0.0
                 if due and self.trainer.validation:
                     metrics |= self._validate()
+                    validating = self.validation_seconds
+                telling = due or self.step in (pace.FIRST_ESTIMATE, config.steps // 5)
+                if total and telling and not self._done() and ranks.index() == 0:
+                    log.info("%s", pace.forecast(config, metrics))
                 shown = samples(graded, config.rollout.group_size, self.step)
                 self.journal.add(
-                    [{"step": self.step, "seconds": self.seconds} | metrics],
+                    [metrics],
                     shown if due or self.step == 1 else [],
                 )
                 self._advise()
@@ -159,7 +173,9 @@ class Training:
         return details | self._history()
 
     def _validate(self) -> dict[str, float]:
+        started = time.monotonic()
         metrics = validate(self.trainer, self.step)
+        self.validation_seconds = max(ranks.gather([time.monotonic() - started]))
         self.best.offer(metrics, self._place())
         return metrics
 
@@ -172,6 +188,7 @@ class Training:
 
     def _take_up(self, state: dict[str, Any]) -> None:
         self.step, self.seconds = state["step"], state["seconds"]
+        self.validation_seconds = state.get("validation_seconds", 0.0)
         self.trainer.order.dealt, self.trainer.order.mixed = state["dealt"], state["mixed"]
         self.journal.add(state["metrics"], state["samples"])
 
@@ -200,6 +217,7 @@ class Training:
         trainer = self.trainer
         state = self._place() | {
             "seconds": self.seconds,
+            "validation_seconds": self.validation_seconds,
             "best": self.best.state,
             "metrics": self.journal.metrics,
             "samples": self.journal.samples,
