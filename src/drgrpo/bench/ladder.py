@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from drgrpo.bench import floors, processes
+from drgrpo.bench.result import Result
 from drgrpo.bench.systems import SYSTEMS, Pair
 from drgrpo.bench.timing import Task, Timing
-from drgrpo.bench.waiting import Waiting
 from drgrpo.bench.workloads import WORKLOADS, Workload
 from drgrpo.config import Config
 from drgrpo.config.data import DatasetConfig
@@ -34,14 +34,13 @@ def why_not(config: Config) -> str | None:
     return None
 
 
-def measure(config: Config, pairs: Sequence[Pair]) -> dict[str, str]:
-    """Leaves each result waiting. Returns, by name, why any gave none."""
-    timings, waiting = make_timings(config, pairs), Waiting(config)
-    ceilings = floors.measure_ceilings()
-    for pair, timing in zip(pairs, timings, strict=True):
+def measure(config: Config, pairs: Sequence[Pair], folder: Path) -> dict[str, Result]:
+    timings, ceilings = make_timings(config, pairs), floors.measure_ceilings()
+    for timing in timings:
         timing.ceilings = ceilings
-        waiting.expect(pair)
-    return processes.run(timings, waiting.folder)
+        timing.trace = folder / f"{timing.name}.trace.json.gz" if config.bench.traces else None
+    folder.mkdir(parents=True, exist_ok=True)
+    return processes.run(timings, folder)
 
 
 def make_timings(config: Config, pairs: Sequence[Pair]) -> list[Timing]:
@@ -52,13 +51,10 @@ def make_timings(config: Config, pairs: Sequence[Pair]) -> list[Timing]:
     for timing in timings:
         least = SYSTEMS[timing.system].least_samples
         timing.least_samples = REAL_STEPS if timing.task.problems else least
-        if config.bench.traces:
-            timing.trace = config.folder("rungs") / f"{timing.name}.trace.json.gz"
     return timings
 
 
 def make_task(config: Config, name: str) -> Task:
-    """Any setting or file that this reads must be listed in `waiting._sources`."""
     if name == "ragged":
         return _ragged(config)
     if name == "real":

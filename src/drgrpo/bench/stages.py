@@ -1,8 +1,4 @@
-"""The four timing stages. Each system belongs to one of them.
-
-`ladder` brings in torch, so it is imported only to measure: a stage whose results are all waiting
-takes them and ends.
-"""
+"""The four timing stages. Each system belongs to one of them."""
 
 import logging
 from collections.abc import Sequence
@@ -10,16 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from drgrpo.bench.due import still_due
+from drgrpo.bench import ladder
 from drgrpo.bench.result import Result
 from drgrpo.bench.systems import BASELINE, FUSED, MICRO, PEERS, SYSTEMS, Pair, selected
-from drgrpo.bench.waiting import Waiting
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
 
-TOGETHER = (MICRO, BASELINE, FUSED)
-THEIR_INPUTS = {"prepare_data", "verify_kernels", "train"}
 TRAINED = ("ragged", "real")  # the workloads whose weights are not random
 log = logging.getLogger(__name__)
 
@@ -40,10 +33,8 @@ def compare_peers(config: Config, folder: Path) -> Outcome:
     return _time(config, PEERS, folder)
 
 
-def time_alone(config: Config, names: Sequence[str]) -> None:
-    """Measures and logs systems named SYSTEM or SYSTEM:WORKLOAD, for their stages to take."""
-    from drgrpo.bench import ladder
-
+def time_alone(config: Config, names: Sequence[str]) -> dict[str, Result]:
+    """Measures and logs systems named SYSTEM or SYSTEM:WORKLOAD. It changes no stage."""
     pairs = []
     for name in names:
         system, _, workload = name.partition(":")
@@ -58,31 +49,18 @@ def time_alone(config: Config, names: Sequence[str]) -> None:
         if reason:
             raise UserError(f"Cannot time {system}: {reason}.")
         pairs += [Pair(system, each) for each in ([workload] if workload else wanted)]
-    pairs = list(dict.fromkeys(pairs))
-    Waiting(config).results(pairs, ladder.measure(config, pairs))
+    return _measure(config, list(dict.fromkeys(pairs)), config.folder("logs") / "time")
 
 
 def _time(config: Config, stage: str, folder: Path) -> Outcome:
-    folder.mkdir(parents=True, exist_ok=True)
-    if reason := _no_kernels(config, stage):
+    if reason := _no_kernels(config, stage) or ladder.why_not(config):
         return Outcome(skipped=reason)
-    waiting, pairs = Waiting(config), selected(stage, config.bench)
+    pairs = selected(stage, config.bench)
     absent = {system: reason for system, _ in pairs if (reason := _absent(system, config))}
     for system, reason in absent.items():
         log.warning("Skipping %s: %s", system, reason)
     pairs = [pair for pair in pairs if pair.system not in absent]
-
-    errors = {}
-    if missing := [pair for pair in pairs if not waiting.has(pair)]:
-        from drgrpo.bench import ladder
-
-        if reason := ladder.why_not(config):
-            return Outcome(skipped=reason)
-        missing += [pair for pair in _coming(config, stage) if not waiting.has(pair)]
-        errors = ladder.measure(config, missing)
-    results = waiting.results(pairs, errors)
-    for pair in pairs:
-        waiting.move(pair, folder)
+    results = list(_measure(config, pairs, folder).values())
 
     details = _tables(results)
     if stage != MICRO:
@@ -93,13 +71,14 @@ def _time(config: Config, stage: str, folder: Path) -> Outcome:
     return Outcome(figures=[f for result in results for f in result.figures], details=details)
 
 
-def _coming(config: Config, stage: str) -> list[Pair]:
-    """What the stages that Snakemake runs next will time. Warming it along costs little."""
-    due = still_due(config)
-    if stage not in TOGETHER or due & THEIR_INPUTS:
-        return []
-    others = [each for each in TOGETHER if each in due - {stage} and not _no_kernels(config, each)]
-    return [pair for each in others for pair in selected(each, config.bench)]
+def _measure(config: Config, pairs: Sequence[Pair], folder: Path) -> dict[str, Result]:
+    results = ladder.measure(config, pairs, folder)
+    for name, result in results.items():
+        if result.seconds:
+            log.info("%s: %s", name, result.summary())
+    if causes := [f"{name}: {fault}" for name, it in results.items() for fault in it.faults]:
+        raise UserError(f"{' | '.join(causes)} (the logs are in {folder})")
+    return results
 
 
 def _tables(results: Sequence[Result]) -> dict[str, Any]:

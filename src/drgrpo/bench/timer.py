@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 def clock() -> float:
     """Seconds, read once the GPU has finished what is queued."""
-    if torch.cuda.is_available():
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 

@@ -22,8 +22,8 @@ from drgrpo.bench.workloads import (
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.update import UpdateConfig
 
-# What follows a system's warm-up. It has the machine to itself, but for `check`.
-PHASES = ("time", "check", "profile")
+# What follows a system's warm-up. It has the machine to itself for `time` and `profile`.
+PHASES = ("time", "check", "profile", "end")
 
 
 class Task(BaseModel):
@@ -92,6 +92,8 @@ class Timing(BaseModel):
     least_samples: int = 1
     trace: Path | None = None
     ceilings: Ceilings | None = None  # with none, there are no floors
+    locks: list[int] = []  # a file descriptor for each of PHASES
+    checks_alone: bool = False  # where the card has no room for all the checks at once
     # Waits for the system's turn at one of PHASES. It may leave out any but the first.
     begin: Callable[[str], None] = Field(default=lambda phase: None, exclude=True)
 
