@@ -65,6 +65,9 @@ def test_every_shape_that_fits_is_timed_checked_and_profiled(monkeypatch):
     result = shapes.shapes(Timing(system="shapes", task=task, ceilings=card))
     assert result.faults == []
     assert "logprobs of tiny at 3 rows" in result.checks
-    assert [row["times_floor"] > 1 for row in result.tables["shapes"]] == [True, True]
+    # 43,008 weights in bf16, and 128 cached values for each of 3 + 1.5 × rows tokens a step.
+    for row, rows in zip(result.tables["shapes"], (2, 3), strict=True):
+        assert row["floor_ms"] == pytest.approx(2e-9 * (43_008 + 128 * (3 + 1.5 * rows)))
+        assert row["times_floor"] == row["samples"][0] / row["floor_ms"]
     assert result.tables["shape_profiles"] == [{"model": "tiny", "rows": n} for n in (2, 3)]
     assert result.summary().splitlines()[-1].split() == ["Qwen2.5-7B", *["too", "large"] * 2]

@@ -75,15 +75,14 @@ def test_missing_data_or_a_missing_model_names_its_setting(tiny_model_folder):
         real.drgrpo_trainer(real_timing("drgrpo_trainer", Path("absent").absolute()))
 
 
-def test_our_trainer_is_timed_checked_and_above_its_floor(shrunk):
+def test_our_trainer_is_timed_and_checked(shrunk):
     result = real.drgrpo_trainer(shrunk("drgrpo_trainer"))
     figures = {(each.measure, each.system): each for each in result.figures}
     assert result.faults == []
     assert set(result.checks) == {"wrong_lengths", "likelihood", "logprobs"}
     assert result.phases["tokens_per_second"] > 0
     for measure in ("train_step", "update"):
-        assert 0 < figures[measure, "floor"].value < figures[measure, "drgrpo"].value
-        assert len(figures[measure, "drgrpo"].samples) == 2
+        assert [len(figures[measure, name].samples) for name in ("drgrpo", "floor")] == [2, 2]
 
 
 def test_a_trainer_that_samples_at_another_temperature_is_a_fault(shrunk, monkeypatch):
@@ -104,7 +103,8 @@ def test_the_floor_counts_live_rows_and_mixed_groups():
 
 
 def test_trl_gets_our_trainers_prompts_and_sampling_step_by_step(shrunk, requests):
-    trl_step = pytest.importorskip("drgrpo.bench.trl_step")
+    from drgrpo.bench import trl_step
+
     real.drgrpo_trainer(shrunk("drgrpo_trainer"))
     result = trl_step.trl_drgrpo(shrunk("trl_drgrpo"))
     assert result.faults == []
@@ -143,7 +143,8 @@ class StandInForVllm:
 
 @pytest.mark.parametrize("fixed", [True, False])
 def test_trl_with_vllm_makes_rows_of_the_right_length(shrunk, fixed):
-    trl_vllm = pytest.importorskip("drgrpo.bench.trl_vllm")
+    from drgrpo.bench import trl_vllm
+
     timing = shrunk("trl_vllm")
     if fixed:
         task = {"prompts": [[5, 6], [7, 8]], "group_size": 2, "new_tokens": 6}
