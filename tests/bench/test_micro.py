@@ -38,6 +38,7 @@ def test_floors_count_qwens_bytes_and_operations():
         "Qwen2.5-3B": 3.086,
         "Qwen2.5-7B": 7.616,
         "Qwen3-0.6B": 0.596,
+        "Qwen3-1.7B": 1.721,
         "SmolLM2-360M": 0.362,
         "SmolLM2-1.7B": 1.711,
     }.items(),

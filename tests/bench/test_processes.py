@@ -17,11 +17,17 @@ from unittest.mock import MagicMock
 for name in ("torch", "torch.nn", "torch.nn.utils", "torch.nn.utils.rnn"):
     sys.modules[name] = MagicMock()
 from drgrpo.bench.result import Result
+from drgrpo.errors import NoRoomError
 
 def system(timing):
     behaviour = timing.task.model
     if behaviour == "crashes":
         raise RuntimeError("a bad\\nkernel")
+    if behaviour == "too large" or (behaviour == "needs the card" and not os.path.exists("tried")):
+        open("tried", "a")
+        raise RuntimeError("CUDA out of memory.")
+    if behaviour == "refused":
+        raise NoRoomError("Set `update.lora_rank`.")
     for phase in ("time", "check", "profile")[: 1 if behaviour == "a step" else 3]:
         timing.begin(phase)
         started = time.time()
@@ -59,7 +65,7 @@ def run(tmp_path, monkeypatch):
 def test_only_checks_with_room_run_side_by_side(run, tmp_path, monkeypatch, free_gib, overlaps):
     monkeypatch.setattr(processes, "_free_gib", lambda: free_gib)
     results = run(drgrpo=None, drgrpo_step="a step", drgrpo_portable=None)
-    assert [result.note for result in results.values()] == ["", "", "sm_80"]
+    assert [result.note for result in results.values()] == ["", "", "sm_86"]
 
     lines = map(str.split, "".join(log.read_text() for log in tmp_path.glob("*.log")).splitlines())
     turns = sorted((float(line[2]), float(line[3]), line[1]) for line in lines if line[0] == "turn")
@@ -74,3 +80,15 @@ def test_a_system_is_timed_although_its_neighbours_crash_and_hang(run):
         "stock_graph": ["RuntimeError: a bad kernel (exit status 1)"],
         "generate": ["it took longer than bench.timeout_seconds (2)"],
     }
+
+
+def test_a_system_with_no_room_beside_others_is_timed_alone(run):
+    results = run(drgrpo="needs the card", stock_graph=None)
+    assert [(each.skipped, each.faults) for each in results.values()] == [(None, [])] * 2
+
+
+@pytest.mark.parametrize(("behaviour", "cause"), [("too large", "memory"), ("refused", "lora")])
+def test_a_system_with_no_room_alone_is_skipped(run, behaviour, cause):
+    result = run(drgrpo_step=behaviour)["drgrpo_step"]
+    assert result.faults == []
+    assert cause in result.skipped

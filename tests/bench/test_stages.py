@@ -111,6 +111,21 @@ def test_a_fault_fails_its_stage(fake_processes):
         stages.time_fused(Config(), Config().folder("time_fused"))
 
 
+def test_a_timing_that_does_not_fit_is_recorded_and_fails_nothing(fake_processes):
+    fake_processes.results["drgrpo_step-wide"] = Result(skipped="too large")
+    outcome = stages.time_fused(Config(), Config().folder("time_fused"))
+    skipped = {"system": "drgrpo_step", "workload": "wide", "reason": "too large"}
+    assert outcome.details["skipped_timings"] == [skipped]
+    assert len(outcome.figures) == len(selected(FUSED, BenchConfig())) - 1
+
+
+def test_the_portable_peer_brings_its_training_step():
+    assert selected(PEERS, BenchConfig(peers=["drgrpo_portable"], workloads=["wide"])) == [
+        ("drgrpo_portable", "wide"),
+        ("drgrpo_portable_step", "wide"),
+    ]
+
+
 def test_timing_a_system_alone_changes_no_stage(fake_processes):
     assert list(stages.time_alone(Config(), ["drgrpo:wide", "generate:small"])) == [
         "drgrpo-wide",

@@ -36,6 +36,12 @@ def test_a_step_is_split_into_phases_that_fit_inside_it(system, timing):
     assert figures["update"] == sum(phases[2:])
 
 
+def test_the_portable_step_is_shown_as_the_portable_engine(timing):
+    timing.system = "drgrpo_portable_step"
+    figures = {(figure.measure, figure.system) for figure in drgrpo_step(timing).figures}
+    assert ("update", "drgrpo_portable") in figures
+
+
 def test_lora_3b_is_a_capped_step_that_moves_its_adapter(timing):
     task = make_task(Config(), "lora_3b")
     assert (task.rows, task.new_tokens, task.memory_cap_gib) == (256, 320, 20)

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from drgrpo.bench.timing import Sample, Task
 
 ROWS = 8
+CHUNK = 512  # tokens scored at once; a long row's logits would fill the card
 ERROR_MULTIPLE = 3
 ROUNDING = 1e-4  # nats; the least limit, for fp32 systems
 SIGMAS = 6
@@ -25,7 +26,8 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 def check(task: Task, sampled: Sample, greedy: Sample | None = None) -> dict[str, Any]:
     """Maps each check's name to its error and its limit."""
     count = min(ROWS, task.rows)
-    rows = torch.linspace(0, task.rows - 1, count).round().long().tolist()
+    spread = torch.linspace(0, task.rows - 1, count).round().long().tolist()
+    rows = sorted({*spread, int(sampled.lengths.argmax())})
     model = task.load()
     rounded = [_chosen(*pair) for pair in _score(model, task, sampled, rows)]
     rounded_greedy = [scores for scores, _ in _score(model, task, greedy, rows)] if greedy else []
@@ -65,14 +67,17 @@ def failures(checks: dict[str, Any]) -> list[str]:
 def _score(
     model: Any, task: Task, sample: Sample, rows: list[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each row, the teacher-forced log-probs [length, vocabulary] and the tokens [length]."""
+    """Chunk by chunk, the teacher-forced log-probs [length, vocabulary] and the tokens [length]."""
     for row in rows:
-        prompt = torch.tensor(task.prompts[row // task.group_size], device=model.device)
-        tokens = sample.tokens[row, : sample.lengths[row]].to(model.device)
-        ids = torch.cat([prompt, tokens[:-1]])[None]
-        with sdpa_kernel(WITHOUT_CUDNN):
-            logits = model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
-        yield (logits[:, : task.vocab_size].float() / task.temperature).log_softmax(1), tokens
+        unseen = torch.tensor(task.prompts[row // task.group_size], device=model.device)
+        cache = None
+        for tokens in sample.tokens[row, : sample.lengths[row]].to(model.device).split(CHUNK):
+            ids = torch.cat([unseen, tokens[:-1]])[None]
+            with sdpa_kernel(WITHOUT_CUDNN):
+                out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=len(tokens))
+            unseen, cache = tokens[-1:], out.past_key_values
+            logits = out.logits[0, :, : task.vocab_size]
+            yield (logits.float() / task.temperature).log_softmax(1), tokens
 
 
 def _chosen(scores: Tensor, tokens: Tensor) -> Tensor:
@@ -88,7 +93,8 @@ def _regret(scored: list[tuple[Tensor, Tensor]], rounded: list[Tensor]) -> tuple
 
 
 def _wrong_lengths(task: Task, sample: Sample) -> float:
-    """The number of rows that are missing, or did not end at their first EOS or at the cap."""
+    """The number of rows that are missing, or did not end at their first EOS or their limit."""
     stops = torch.isin(sample.tokens.cpu(), torch.tensor(task.eos_ids, dtype=torch.long))
-    expected = torch.where(stops.any(1), stops.int().argmax(1) + 1, task.new_tokens)
+    limits = torch.tensor(task.lengths or task.new_tokens)
+    expected = torch.where(stops.any(1), stops.int().argmax(1) + 1, limits)
     return float((sample.lengths.cpu() != expected).sum() + abs(task.rows - len(expected)))

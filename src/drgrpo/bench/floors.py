@@ -68,6 +68,21 @@ def decoding_seconds(shape: Shape, prompts: Tensor, lengths: Tensor, ceilings: C
     return seconds
 
 
+def queued_seconds(
+    shape: Shape, prompts: Tensor, lengths: Tensor, cache_bytes: float, ceilings: Ceilings
+) -> float:
+    """The least for any order of rows in a cache of this size, at one token a row and step.
+
+    prompts [B] and lengths [B, G] count tokens. Each step reads the weights. There are as many as
+    the longest row has tokens, or more, since a step reads no more keys than the cache holds.
+    """
+    weights = sum(matrix_weights(shape).values())
+    tokens_read = int((lengths * (lengths - 1) // 2).sum() + (prompts * lengths.amax(1)).sum())
+    cached = tokens_read * shape.cache_values_per_token * BF16_BYTES
+    steps = max(int(lengths.max()), cached / cache_bytes)
+    return ceilings.seconds(steps * weights * BF16_BYTES + cached, 2 * weights * int(lengths.sum()))
+
+
 def training_flops(shape: Shape, prompt_tokens: int, completion_tokens: int) -> int:
     """The products of one forward and backward pass, with each prompt computed once."""
     weights = matrix_weights(shape)

@@ -9,7 +9,7 @@ from drgrpo.bench import floors, processes
 from drgrpo.bench.result import Result
 from drgrpo.bench.systems import SYSTEMS, Pair
 from drgrpo.bench.timing import Task, Timing
-from drgrpo.bench.workloads import WORKLOADS, Workload
+from drgrpo.bench.workloads import WORKLOADS, Workload, exponential_lengths
 from drgrpo.config import Config
 from drgrpo.config.data import DatasetConfig
 from drgrpo.config.load import load_config
@@ -22,6 +22,7 @@ REAL_STEPS, REAL_PROBLEMS = 10, 1024
 # What a 24 GB and a 16 GB card leave to PyTorch, with room to spare.
 MEMORY_CAP_GIB = {"capped": 20, "tight": 14, "lora_3b": 20}
 LORA_RANKS = {"lora_3b": 16, "full_3b": None}
+CACHE_GIB = {"long_6": 6, "long_20": 20}
 
 
 def why_not(config: Config) -> str | None:
@@ -59,7 +60,11 @@ def make_task(config: Config, name: str) -> Task:
         return _ragged(config)
     if name == "real":
         return _real(config)
-    if name in LORA_RANKS:
+    if name in CACHE_GIB:
+        long = Workload(name, 16, 8, prompt_tokens=256, new_tokens=8192)
+        task = Task.of(long, "Qwen3-1.7B")
+        task.lengths, task.cache_gib = exponential_lengths(long, mean=1500), CACHE_GIB[name]
+    elif name in LORA_RANKS:
         task = Task.of(Workload(name, 32, 8, new_tokens=320), "Qwen2.5-3B")
         task.update = UpdateConfig(lora_rank=LORA_RANKS[name])
     else:

@@ -1,5 +1,6 @@
 """Other engines' rollouts: vLLM, and transformers' continuous batching."""
 
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -38,22 +39,28 @@ def vllm(timing: Timing) -> Result:
         # The same weights as every other system's, so that its output can be checked.
         task.load().save_pretrained(folder)
         torch.cuda.empty_cache()
-        llm = LLM(folder, **vllm_settings(task.architecture(), task.rows, length))
-    prompts = [{"prompt_token_ids": prompt} for prompt in task.prompts]
+        settings = vllm_settings(task.architecture(), task.rows, length)
+        if task.cache_gib:
+            settings["kv_cache_memory_bytes"] = int(task.cache_gib * 2**30)
+        llm = LLM(folder, **settings)
+    # No seed for each request: that would make vLLM draw row by row.
+    sampling = partial(
+        SamplingParams,
+        temperature=1.0,
+        stop_token_ids=task.eos_ids,
+        ignore_eos=not task.eos_ids,
+        detokenize=False,
+    )
+    # A row with its own length is its own request, and shares its prompt through the prefix cache.
+    asked = task.row_prompts() if task.lengths else task.prompts
+    prompts = [{"prompt_token_ids": prompt} for prompt in asked]
 
     def sample(new_tokens: int, seed: int) -> Sample:
-        # No seed for each request: that would make vLLM draw row by row.
-        settings = SamplingParams(
-            n=task.group_size,
-            temperature=1.0,
-            max_tokens=new_tokens,
-            stop_token_ids=task.eos_ids,
-            ignore_eos=not task.eos_ids,
-            detokenize=False,
-        )
+        each = [sampling(max_tokens=limit) for limit in task.limits(new_tokens)]
+        wanted = each or sampling(n=task.group_size, max_tokens=new_tokens)
         # A trainer's weights change between rollouts, so no prompt is left in the cache.
         llm.reset_prefix_cache()
-        requests = llm.generate(prompts, settings, use_tqdm=False)
+        requests = llm.generate(prompts, wanted, use_tqdm=False)
         return Sample.of([row.token_ids for request in requests for row in request.outputs])
 
     return measure(timing, lambda: sample, explained=False)

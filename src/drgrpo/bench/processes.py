@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,10 +19,12 @@ import torch
 from drgrpo.bench.result import Result
 from drgrpo.bench.systems import SYSTEMS
 from drgrpo.bench.timing import PHASES, Timing
-from drgrpo.errors import UserError
+from drgrpo.errors import NoRoomError, UserError
 
 HOST_GIB = 5  # for one system and its compiler
 CHECK_GIB = 4  # of GPU memory, for a second model and its logits
+# As PyTorch, cuBLAS and we say it. vLLM's engine says it in a process of its own, hence the log.
+NO_ROOM = re.compile(f"out of memory|CUBLAS_STATUS_ALLOC_FAILED|{NoRoomError.__name__}")
 log = logging.getLogger(__name__)
 
 
@@ -30,11 +33,14 @@ def run(timings: Sequence[Timing], folder: Path) -> dict[str, Result]:
     results: dict[str, Result] = {}
     for wave in waves(timings, _free_gib(), _most_processes()):
         results |= _run_together(wave, folder)
+        for timing in wave:
+            if results[timing.name].skipped and len(wave) > 1:
+                results |= _run_together([timing], folder)
     return {timing.name: results[timing.name] for timing in timings}
 
 
 def waves(timings: Sequence[Timing], free_gib: float, most: int) -> Iterator[list[Timing]]:
-    """Groups that fit the machine together. A timing too large for it is tried alone."""
+    """Groups that fit the machine together. A timing that may be too large is tried alone."""
     waiting = sorted(timings, key=_gib, reverse=True)
     while waiting:
         wave = [waiting.pop(0)]
@@ -101,6 +107,8 @@ def _result(timing: Timing, folder: Path, status: int) -> Result:
         return Result(faults=[f"it took longer than bench.timeout_seconds ({limit:g})"])
     printed = (folder / f"{timing.name}.log").read_text(errors="replace")
     last_line = printed.rstrip().rpartition("\n")[2]
+    if NO_ROOM.search(printed):
+        return Result(skipped=f"it does not fit this card ({last_line})")
     return Result(faults=[f"{last_line} (exit status {status})"])
 
 

@@ -28,6 +28,7 @@ class Result(BaseModel):
     note: str = ""  # for the log
     checks: dict[str, Any] = {}
     faults: list[str] = []
+    skipped: str | None = None  # why it does not fit this card
     ceilings: Ceilings | None = None
     startup_seconds: float = 0.0
     seconds: dict[str, float] = {}  # of its imports, its warm-up and each phase

@@ -1,5 +1,6 @@
 """Warms, times, checks and explains a rollout, in the same way for every system."""
 
+import gc
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import torch
 
 from drgrpo.bench import checks
-from drgrpo.bench.floors import floor_figure, rollout_floor_ms
+from drgrpo.bench.floors import floor_figure, queued_seconds, rollout_floor_ms
 from drgrpo.bench.result import Result
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import PORTABLE
@@ -17,11 +18,13 @@ from drgrpo.bench.workloads import Workload
 from drgrpo.errors import UserError
 from drgrpo.integration.activity import Activity, gpu_activity
 from drgrpo.integration.guard import Compilation, faults, watch_compiler
+from drgrpo.model.shape import Shape
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo_kernels import library
 
 BRIEF = (4, 12)  # new tokens of the two short runs that stand in for a slow system's whole rollout
+LONG_WARM_UP = 256  # new tokens of the longest row
 
 
 def stock_graph(timing: Timing) -> Result:
@@ -37,27 +40,39 @@ def stock_graph(timing: Timing) -> Result:
 
 def engine(timing: Timing) -> Result:
     task = timing.task
+    check_architecture(timing)
 
     def build() -> Sampler:
         model = task.load()
-        ours = Engine(model, vocab_size=model.config.vocab_size, eos_ids=task.eos_ids or None)
+        vocab_size, eos_ids = model.config.vocab_size, task.eos_ids or None
+        ours = Engine(model, vocab_size=vocab_size, eos_ids=eos_ids, memory_gib=task.cache_gib)
+        generate = partial(ours.generate, task.prompts, task.group_size, ignore_eos=not eos_ids)
 
         def sample(new_tokens: int, seed: int) -> Sample:
-            rollout = ours.generate(
-                task.prompts, task.group_size, new_tokens, seed=seed, ignore_eos=not task.eos_ids
-            )
+            if task.lengths:
+                rollout = generate(task.new_tokens, seed=seed, limits=task.limits(new_tokens))
+            else:
+                rollout = generate(new_tokens, seed=seed)
             return Sample(rollout.tokens, rollout.lengths, rollout.logprobs)
 
         return sample
 
-    return measure(timing, build, guarded=True)
+    result = measure(timing, build, guarded=True, explained=not task.lengths)
+    if task.cache_gib and timing.ceilings:
+        prompts = torch.tensor([len(prompt) for prompt in task.prompts])
+        lengths = torch.tensor(task.lengths).view(len(prompts), -1)
+        shape, cache_bytes = Shape.of(task.architecture()), task.cache_gib * 2**30
+        seconds = queued_seconds(shape, prompts, lengths, cache_bytes, timing.ceilings)
+        floor = 1e3 * seconds / max(task.lengths)
+        result.figures.append(floor_figure("rollout", task.name, floor, "ms per step"))
+    return result
 
 
-def portable(timing: Timing) -> Result:
-    """The engine, in a process whose environment asks for an older card's kernels."""
-    if torch.cuda.is_available() and not library.card().architecture.startswith(PORTABLE):
+def check_architecture(timing: Timing) -> None:
+    """A portable system's process has an environment that asks for an older card's kernels."""
+    portable = "portable" in timing.system and torch.cuda.is_available()
+    if portable and not library.card().architecture.startswith(PORTABLE):
         raise UserError(f"DRGRPO_ARCHITECTURE={PORTABLE} did not choose the kernels.")
-    return engine(timing)
 
 
 def measure(
@@ -74,10 +89,11 @@ def measure(
     `brief` ones are warmed and profiled on a few tokens. `greedy` gives a further output to check.
     """
     task = timing.task
+    warm_up = BRIEF[1] if brief else LONG_WARM_UP if task.lengths else task.new_tokens
     with watch_compiler() as cold:
         sampler = build()
         for seed in (0, 1):
-            sampler(min(BRIEF[1], task.new_tokens) if brief else task.new_tokens, seed)
+            sampler(min(warm_up, task.new_tokens), seed)
 
     timing.begin("time")
     samples: list[Sample] = []
@@ -91,9 +107,13 @@ def measure(
     per_step = [1e3 * wall / count for wall, count in zip(seconds, steps, strict=True)]
     figure = Figure.median("rollout", task.name, timing.system, "ms per step", per_step)
     result = Result(figures=[figure])
-    print(figure, flush=True)  # into the system's log, in case a later part fails
+    result.note = f"{int(samples[-1].lengths.sum()) / seconds[-1]:,.0f} tokens/s"
+    print(figure, result.note, flush=True)  # into the system's log, in case a later part fails
 
     timing.begin("check")
+    if not explained:
+        del sampler  # its cache makes room for the check
+        gc.collect()
     result.checks = checks.check(task, samples[-1], greedy() if greedy else None)
     torch.cuda.empty_cache()  # for the checks of other systems
 

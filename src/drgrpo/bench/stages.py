@@ -63,18 +63,25 @@ def _time(config: Config, stage: str, folder: Path) -> Outcome:
     results = list(_measure(config, pairs, folder).values())
 
     details = _tables(results)
+    details["skipped_timings"] = [
+        pair._asdict() | {"reason": result.skipped}
+        for pair, result in zip(pairs, results, strict=True)
+        if result.skipped
+    ]
     if stage != MICRO:
         details["skipped_peers"] = absent
         details["weights"] = {name: "trained" if name in TRAINED else "random" for _, name in pairs}
-    if results:
-        details["ceilings"] = results[0].model_dump()["ceilings"]
+    if timed := [result for result in results if not result.skipped]:
+        details["ceilings"] = timed[0].model_dump()["ceilings"]
     return Outcome(figures=[f for result in results for f in result.figures], details=details)
 
 
 def _measure(config: Config, pairs: Sequence[Pair], folder: Path) -> dict[str, Result]:
     results = ladder.measure(config, pairs, folder)
     for name, result in results.items():
-        if result.seconds:
+        if result.skipped:
+            log.warning("Skipping %s: %s", name, result.skipped)
+        elif result.seconds:
             log.info("%s: %s", name, result.summary())
     if causes := [f"{name}: {fault}" for name, it in results.items() for fault in it.faults]:
         raise UserError(f"{' | '.join(causes)} (the logs are in {folder})")

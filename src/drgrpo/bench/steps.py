@@ -14,6 +14,8 @@ from drgrpo.answers import is_correct
 from drgrpo.bench import checks
 from drgrpo.bench.floors import step_floors
 from drgrpo.bench.result import Result
+from drgrpo.bench.rollouts import check_architecture
+from drgrpo.bench.systems import shown_as
 from drgrpo.bench.timer import clock, timed
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.bench.workloads import WORKLOADS
@@ -30,6 +32,7 @@ Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
 
 def drgrpo_step(timing: Timing) -> Result:
     task, architecture = timing.task, timing.task.architecture()
+    check_architecture(timing)
     if task.memory_cap_gib and torch.cuda.is_available():
         share = task.memory_cap_gib * 2**30 / torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
@@ -58,7 +61,7 @@ def drgrpo_step(timing: Timing) -> Result:
         }
 
     step(0)
-    result = time_steps(timing, "drgrpo", trained, step)
+    result = time_steps(timing, shown_as(timing.system), trained, step)
     if timing.ceilings and task.name in WORKLOADS:
         result.figures += step_floors(architecture, WORKLOADS[task.name], timing.ceilings)
     return result

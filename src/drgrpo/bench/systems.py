@@ -14,6 +14,7 @@ The first six follow "Making Dr GRPO go brrr".
     drgrpo_portable         the engine on the kernels that sm_80 to sm_89 get
     plain_step              a training step with `generate`, bf16 weights and whole logits
     drgrpo_step             our training step on random weights
+    drgrpo_portable_step    the same on the older cards' kernels, with the peer drgrpo_portable
     drgrpo_trainer          the training loop's own step
     vllm                    offline, with its prefix cache emptied between rollouts
     generate_batch          transformers' continuous batching, which takes minutes on SDPA
@@ -34,15 +35,17 @@ ARTICLE_SIZE = ("small",)  # the size at which the article made its findings
 # Workloads, each with the GiB of GPU memory to leave for it.
 GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
+LONG = {"long_6": 26, "long_20": 40}
+ENGINE = ROLLOUT | LONG
 STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21, "full_3b": 104}
 KERNELS = {"small": 4, "wide": 12}
 OLDER = {"small": 4, "wide": 10}
-VLLM = {"small": 12, "wide": 20, "ragged": 20}
+VLLM = {"small": 12, "wide": 20, "ragged": 20} | LONG
 BATCH = {"small": 8, "wide": 16}
 TRL = {"small": 20, "wide": 52}
 TRL_VLLM = {"small": 24, "wide": 56, "real": 74}
 
-PORTABLE = "sm_80"
+PORTABLE = "sm_86"
 AS_OLDER = {"DRGRPO_ARCHITECTURE": PORTABLE}
 FOR_VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -87,7 +90,7 @@ SYSTEMS = {
     "generate_kernel_naive": System(FUSED, "generate_systems:kernel_naive", short=ARTICLE_SIZE),
     "generate_kernel_op": System(FUSED, "generate_systems:kernel_op", short=ARTICLE_SIZE),
     "stock_graph": System(BASELINE, "rollouts:stock_graph", ROLLOUT, ROLLOUT),
-    "drgrpo": System(FUSED, "rollouts:engine", ROLLOUT, ROLLOUT),
+    "drgrpo": System(FUSED, "rollouts:engine", ENGINE, ENGINE),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
     "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
     "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 48}, ("real",)),
@@ -98,7 +101,10 @@ SYSTEMS = {
         PEERS, "trl_vllm:trl_vllm", TRL_VLLM, TRL_VLLM, ("trl", "vllm"), FOR_TRL | FOR_VLLM, 3
     ),
     "trl_drgrpo": System(PEERS, "trl_step:trl_drgrpo", {"real": 70}, ("real",), ("trl",), FOR_TRL),
-    "drgrpo_portable": System(PEERS, "rollouts:portable", OLDER, OLDER, environment=AS_OLDER),
+    "drgrpo_portable": System(PEERS, "rollouts:engine", OLDER, OLDER, environment=AS_OLDER),
+    "drgrpo_portable_step": System(
+        PEERS, "steps:drgrpo_step", {"wide": STEP["wide"]}, ("wide",), environment=AS_OLDER
+    ),
 }
 
 
@@ -108,13 +114,18 @@ def entries(stage: str) -> tuple[str, ...]:
     return tuple(f"drgrpo.bench.{function}" for function in ("worker:main", *own))
 
 
+def shown_as(system: str) -> str:
+    """Our training step's figures bear the same name as our engine's."""
+    return system.removesuffix("_step") if system.startswith("drgrpo") else system
+
+
 def selected(stage: str, settings: BenchConfig) -> list[Pair]:
     """What the stage times. `article` is timed whenever `small` is."""
     wanted = {*settings.workloads, *(["article"] if "small" in settings.workloads else [])}
     return [
         Pair(name, workload)
         for name, system in SYSTEMS.items()
-        if system.stage == stage and (stage != PEERS or name in settings.peers)
+        if system.stage == stage and (stage != PEERS or shown_as(name) in settings.peers)
         for workload in (system.workloads if settings.ladder == "full" else system.short)
         if workload in wanted
     ]

@@ -34,6 +34,8 @@ class Task(BaseModel):
     group_size: int
     new_tokens: int
     eos_ids: list[int] = []  # with none, every row runs to new_tokens
+    lengths: list[int] = []  # or each row to its own length, where it might have drawn EOS
+    cache_gib: float | None = None  # with none, there is room for every row
     model: str | None = None  # a folder or hub name; with none, random weights in `shape`
     shape: str = USUAL_SHAPE
     vocab_size: int | None = None  # if the last embedding rows are never drawn
@@ -62,6 +64,10 @@ class Task(BaseModel):
     @property
     def rows(self) -> int:
         return self.groups * self.group_size
+
+    def limits(self, new_tokens: int) -> list[int]:
+        """Each row's length. A warm-up shrinks them alike, and so passes through every batch."""
+        return [-(-length * new_tokens // self.new_tokens) for length in self.lengths]
 
     def architecture(self) -> Any:
         from drgrpo.model.loading import load_architecture  # not in a stage's own process

@@ -3,6 +3,8 @@
 A stage's own process reads this file, so transformers is imported only where it is used.
 """
 
+import math
+import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +46,7 @@ ARCHITECTURES = {
     "Qwen2.5-3B": Architecture("qwen2", 36, 2048, 11008, 16, 2, 128, 151936),
     "Qwen2.5-7B": Architecture("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
     "Qwen3-0.6B": Architecture("qwen3", 28, 1024, 3072, 16, 8, 128, 151936),
+    "Qwen3-1.7B": Architecture("qwen3", 28, 2048, 6144, 16, 8, 128, 151936),
     "SmolLM2-360M": Architecture("llama", 32, 960, 2560, 15, 5, 64, 49152),
     "SmolLM2-1.7B": Architecture("llama", 24, 2048, 8192, 32, 32, 64, 49152),
 }
@@ -72,3 +75,11 @@ def shaped_model(name: str, dtype: torch.dtype, device: torch.device | str) -> A
 def random_prompts(workload: Workload, vocab: int) -> list[list[int]]:
     size = (workload.prompts, workload.prompt_tokens)
     return torch.randint(vocab, size, generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def exponential_lengths(workload: Workload, mean: float) -> list[int]:
+    """A quantile for each row, cut off at the cap, in a fixed shuffled order."""
+    shares = ((row + 0.5) / workload.rows for row in range(workload.rows))
+    lengths = [min(math.ceil(-mean * math.log1p(-q)), workload.new_tokens) for q in shares]
+    random.Random(0).shuffle(lengths)
+    return lengths

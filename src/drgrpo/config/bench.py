@@ -7,14 +7,24 @@ from pydantic import PositiveFloat, PositiveInt
 from drgrpo.config.section import Section
 
 WorkloadName = Literal[
-    "small", "wide", "ragged", "capped", "tight", "real", "lora_3b", "full_3b", "shapes"
+    "small",
+    "wide",
+    "ragged",
+    "capped",
+    "tight",
+    "real",
+    "lora_3b",
+    "full_3b",
+    "shapes",
+    "long_6",
+    "long_20",
 ]
 Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo", "drgrpo_portable"]
 
 
 class BenchConfig(Section):
     workloads: tuple[WorkloadName, ...] = ("small", "wide")
-    """Any of small, wide, ragged, capped, tight, real, lora_3b, full_3b and shapes."""
+    """small, wide, ragged, capped, tight, real, lora_3b, full_3b, shapes, long_6 or long_20."""
     ladder: Literal["short", "full"] = "short"
     """`short`, or `full` for every system, and for scaling to ten times `wide`."""
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")

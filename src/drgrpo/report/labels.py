@@ -20,7 +20,7 @@ SYSTEMS = {
     "stock_graph": "PyTorch in a CUDA graph",
     "sdpa_hf": "SDPA as in transformers",
     "sdpa_best": "SDPA at its best",
-    "drgrpo_portable": "drgrpo, sm_80 code",
+    "drgrpo_portable": "drgrpo, older cards' code",
     "drgrpo": "drgrpo",
     "floor": "floor",
 }
@@ -42,6 +42,8 @@ WORKLOADS = {
     "real": "SmolLM2-360M on GSM8K",
     "lora_3b": "LoRA on 3B in 20 GiB",
     "full_3b": "full training of 3B",
+    "long_6": "long rows in 6 GiB",
+    "long_20": "long rows in 20 GiB",
     "article": "the article's settings",
 }
 PHASES = ("rollout", "reward", "scoring", "update")
