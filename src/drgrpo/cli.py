@@ -1,7 +1,6 @@
 """The `drgrpo` command. It parses and dispatches; heavy imports wait for the command that runs."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +12,11 @@ from drgrpo.config.load import from_arguments, load_config
 from drgrpo.config.printing import explained
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.errors import UserError
+from drgrpo.records.provenance import VERSION
 from drgrpo.stages.handover import run_snakemake
 from drgrpo.stages.logs import in_one_line, logging_to
-from drgrpo.stages.remembered import with_remembered
 from drgrpo.stages.runs import COLUMNS, clean, find_run, list_runs
+from drgrpo.stages.settings import resolve
 from drgrpo.stages.table import STAGES
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ Upstream = Annotated[
     typer.Option("--upstream", help="Run whatever is out of date, up to and including this stage."),
 ]
 Job = Annotated[str | None, typer.Option(hidden=True)]  # from a rule: "due" or "forced"
+Given = Annotated[str, typer.Option(hidden=True)]  # with it, the settings that the user chose
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
 RunA = Annotated[str, typer.Argument(metavar="RUN_A", help="A run's name, or its folder.")]
 RunB = Annotated[str, typer.Argument(metavar="RUN_B", help="Differences are B minus A.")]
@@ -46,7 +47,7 @@ RunB = Annotated[str, typer.Argument(metavar="RUN_B", help="Differences are B mi
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print("drgrpo", version("drgrpo"))
+        print("drgrpo", VERSION)
         raise typer.Exit
 
 
@@ -60,7 +61,7 @@ def _options(
 
 
 def _config(settings: list[str] | None, files: list[Path] | None) -> Config:
-    return load_config(with_remembered(from_arguments(settings or (), files or ()), bool(files)))
+    return resolve(from_arguments(settings or (), files or ()), whole=bool(files)).config
 
 
 def _stage_command(stage: str) -> Callable[..., None]:
@@ -69,16 +70,18 @@ def _stage_command(stage: str) -> Callable[..., None]:
         files: ConfigFiles = None,
         upstream: Upstream = False,
         job: Job = None,
+        given: Given = "",
     ) -> None:
-        from drgrpo.stages.replaced import starting_from_a_kept_model
         from drgrpo.stages.running import run_stage
 
         if upstream:
             run_snakemake(stage, settings or (), files or ())
         elif job:  # Snakemake has worked the settings out
-            run_stage(load_config(from_arguments(settings or ())), stage, force=job == "forced")
+            config = load_config(from_arguments(settings or ()))
+            run_stage(config, stage, job == "forced", given.replace(",", " ").split())
         else:
-            run_stage(starting_from_a_kept_model(_config(settings, files)), stage)
+            ours = resolve(from_arguments(settings or (), files or ()), whole=bool(files))
+            run_stage(ours.config, stage, given=ours.given)
 
     return command
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from drgrpo.stages.remembered import with_remembered
 from project import TINY, contents, drgrpo, planned, snakemake, started, unpack_stored
 from safetensors.torch import load_file
 
@@ -16,7 +17,6 @@ from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.stages.changes import changes
-from drgrpo.stages.remembered import with_remembered
 from drgrpo.stages.running import run_stage
 
 

@@ -6,8 +6,10 @@ import pytest
 from drgrpo.config.load import load_config
 from drgrpo.config.sweep import variants
 from drgrpo.errors import UserError
+from drgrpo.records.inputs import Inputs
 from drgrpo.records.outcome import Outcome
-from drgrpo.records.record import Origin, write_record
+from drgrpo.records.provenance import describe_code
+from drgrpo.records.record import write_record
 from drgrpo.report.curves import across_seeds
 from drgrpo.report.sweep import ablation, sweep
 
@@ -25,9 +27,9 @@ def finish(run, accuracy, wrong_lengths):
         "after": {"lenient": {"accuracy": accuracy}, "strict": {"accuracy": 0}},
         "gain": {"lenient": {"points": 1}},
     }
-    origin = Origin(config.run_folder, [], {}, {})
+    origin = Inputs(), describe_code()
     for stage, details in (("train", {}), ("evaluate", scores)):
-        write_record(config, stage, config.folder(stage), origin, Outcome(details=details), 0)
+        write_record(config, stage, config.folder(stage), *origin, Outcome(details=details), 0)
 
 
 def summary(config, stage):

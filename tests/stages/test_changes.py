@@ -5,6 +5,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+from drgrpo.stages.remembered import member_of, remembered, with_remembered
 from project import drgrpo
 
 from drgrpo.config import Config
@@ -15,7 +16,6 @@ from drgrpo.records.outcome import Outcome
 from drgrpo.stages import checks, running
 from drgrpo.stages.changes import changes, settings
 from drgrpo.stages.logs import last_mistake
-from drgrpo.stages.remembered import member_of, remembered, with_remembered
 from drgrpo.stages.runs import clean, list_runs
 from drgrpo.stages.table import FILES, SHAPE_NOTHING, STAGES
 

@@ -14,8 +14,10 @@ from drgrpo.config import Config
 from drgrpo.evaluate.rows import regrade
 from drgrpo.evaluate.scores import summarise
 from drgrpo.records import provenance
+from drgrpo.records.files import sha256
+from drgrpo.records.inputs import Inputs
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.records.record import RECORD, Origin, seal_of, write_record
+from drgrpo.records.record import RECORD, seal_of, write_record
 from drgrpo.report.stage import report
 from drgrpo.rewards.checkers import GRADER
 
@@ -33,9 +35,9 @@ def record_stage(stage, outcome=None, files=None, needs=(), config=CONFIG):
         path.parent.mkdir(parents=True, exist_ok=True)
         rows = content if isinstance(content, list) else None
         path.write_text(content if rows is None else "".join(json.dumps(r) + "\n" for r in rows))
-    inputs = [config.folder(need) / RECORD for need in needs]
-    origin = Origin(config.run_folder, inputs, {"seed": config.seed}, {})
-    return write_record(config, stage, config.folder(stage), origin, outcome or Outcome(), 1.5)
+    read = {f"{need}/{RECORD}": sha256(config.folder(need) / RECORD) for need in needs}
+    origin = Inputs(settings={"seed": config.seed}, read=read), provenance.describe_code()
+    return write_record(config, stage, config.folder(stage), *origin, outcome or Outcome(), 1.5)
 
 
 def graded_rows(count, right_every):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from drgrpo.stages.remembered import with_remembered
 from project import contents, unpack_stored
 from safetensors.torch import load_file
 
@@ -14,7 +15,6 @@ from drgrpo.config.load import load_config
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import read_record
 from drgrpo.stages.changes import changes
-from drgrpo.stages.remembered import with_remembered
 from drgrpo.stages.running import run_stage
 from drgrpo.train.loop import Trainer
 

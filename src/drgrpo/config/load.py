@@ -12,31 +12,60 @@ from pydantic import ValidationError
 
 from drgrpo.config.files import read_yaml
 from drgrpo.config.schema import Config
+from drgrpo.config.section import Section
 from drgrpo.config.update import LORA_RATE_FACTOR
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
 
 PRESETS = Path(__file__).with_name("presets")
+GROUPS = {name for name, value in Config() if isinstance(value, Section)}
+
+
+def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Every setting under its dotted name."""
+    for name, value in settings.items():
+        if name in GROUPS and isinstance(value, Mapping):
+            yield from ((f"{name}.{field}", item) for field, item in value.items())
+        else:
+            yield name, value
+
+
+def _is_text(name: str) -> bool:
+    group, _, field = name.rpartition(".")
+    section = type(getattr(Config(), group)) if group else Config
+    return section.model_fields[field].annotation in (str, str | None)
+
+
+DEFAULTS = dict(flatten(Config().model_dump(mode="json")))
+TEXTS = {name for name in DEFAULTS if _is_text(name)}
 
 
 def load_config(overrides: Mapping[str, Any]) -> Config:
     """The preset, then `overrides`, whose keys may be nested or dotted (`update.kl`)."""
-    overrides = merge({}, overrides)
-    gpu = overrides["gpu"] if "gpu" in overrides else gpu_name()
-    preset = overrides.get("preset", "gpu" if gpu else "cpu")
+    given = dict(flatten(merge({}, overrides)))
+    try:
+        return Config.model_validate(merge({}, usual_with(given) | given))
+    except ValidationError as error:
+        raise UserError("; ".join(map(_describe, error.errors()))) from None
+
+
+def usual_with(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What each setting is if it is not given, which may follow from those that are."""
+    gpu = given["gpu"] if "gpu" in given else gpu_name()
+    preset = given.get("preset", "gpu" if gpu else "cpu")
     presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
     if preset not in presets:
         raise UserError(f"preset={preset}: choose one of {', '.join(presets)}")
-    settings = merge(read_settings(PRESETS / f"{preset}.yaml"), {"preset": preset, "gpu": gpu})
+    usual = DEFAULTS | dict(flatten(read_settings(PRESETS / f"{preset}.yaml")))
+    usual |= {"preset": preset, "run": preset, "gpu": gpu}
     if preset == "gpu":
-        settings = merge(settings, _suited_to(str(overrides.get("model", Config().model))))
-    if isinstance(update := overrides.get("update"), Mapping) and update.get("lora_rank"):
-        rate = settings.get("update", {}).get("learning_rate", Config().update.learning_rate)
-        settings = merge(settings, {"update.learning_rate": float(f"{LORA_RATE_FACTOR * rate:g}")})
-    try:
-        return Config.model_validate(merge({"run": preset} | settings, overrides))
-    except ValidationError as error:
-        raise UserError("; ".join(map(_describe, error.errors()))) from None
+        files = sorted(PRESETS.glob("models/*.yaml"), key=lambda file: file.stem)
+        models = {file.stem: read_yaml(file)[0] for file in files}
+        usual |= suited_to(str(given.get("model", usual["model"])), models)
+    if given.get("update.lora_rank"):
+        rate = LORA_RATE_FACTOR * usual["update.learning_rate"]
+        usual["update.learning_rate"] = float(f"{rate:g}")
+    return usual
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +75,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         name, dot, rest = str(key).partition(".")
         if dot:
             value = {rest: value}
-        if isinstance(value, Mapping) and _is_group(name):
+        if isinstance(value, Mapping) and name in GROUPS:
             below = merged.get(name)
             merged[name] = {
                 **(below if isinstance(below, Mapping) else {}),
@@ -59,18 +88,17 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def read_settings(path: Path) -> dict[str, Any]:
     settings, as_typed = read_yaml(path)
-    names = dict(flatten(Config().model_dump()))
-    texts = (name for name in as_typed.keys() & names if isinstance(names[name], str | None))
-    return merge(merge({}, settings), {name: as_typed[name] for name in texts})
+    texts = {name: text for name, text in as_typed.items() if name in TEXTS}
+    return merge(merge({}, settings), texts)
 
 
 def beyond_preset(config: Config) -> dict[str, Any]:
     """The fewest overrides that give this config, whatever its run remembers."""
-    base: dict[str, Any] = {"preset": config.preset, "model": config.model, "run": config.run}
-    base |= {"update.lora_rank": config.update.lora_rank} if config.update.lora_rank else {}
-    usual = dict(flatten(load_config(base).model_dump(mode="json")))
-    ours = flatten(config.model_dump(mode="json"))
-    return base | {key: value for key, value in ours if value != usual[key]}
+    ours = dict(flatten(config.model_dump(mode="json")))
+    given = {"preset": config.preset, "run": config.run}
+    while other := {k: ours[k] for k, v in (usual_with(given) | given).items() if v != ours[k]}:
+        given |= other
+    return given
 
 
 def from_arguments(pairs: Sequence[str], files: Sequence[Path] = ()) -> dict[str, Any]:
@@ -94,37 +122,16 @@ def to_arguments(overrides: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Every setting under its dotted name."""
-    for name, value in settings.items():
-        if _is_group(name):
-            yield from ((f"{name}.{field}", item) for field, item in value.items())
-        else:
-            yield name, value
-
-
-def _suited_to(model: str) -> dict[str, Any]:
+def suited_to(model: str, models: Mapping[str, Any]) -> dict[str, Any]:
     """How the `gpu` preset differs for a model that we have tuned it on."""
     architecture = {}
     with suppress(OSError, TypeError, ValueError):  # loading the model explains these
         architecture = dict(json.loads((Path(model).expanduser() / "config.json").read_bytes()))
     settings: dict[str, Any] = {}
-    for file in sorted(PRESETS.glob("models/*.yaml"), key=lambda file: file.stem):
-        entry = read_yaml(file)[0]
-        if entry["recognise"].items() <= architecture.items() or file.stem in model.lower():
-            settings = merge(settings, entry["settings"])
+    for name, entry in models.items():
+        if entry["recognise"].items() <= architecture.items() or name in model.lower():
+            settings |= flatten(entry["settings"])
     return settings
-
-
-def _default(key: str) -> Any:
-    value: Any = Config()
-    for name in key.split("."):
-        value = dict(value).get(name) if hasattr(value, "model_dump") else None
-    return value
-
-
-def _is_group(name: str) -> bool:
-    return hasattr(_default(name), "model_dump")
 
 
 def _none_if_null(value: Any) -> Any:
@@ -134,7 +141,7 @@ def _none_if_null(value: Any) -> Any:
 
 def _parse(key: str, text: str) -> Any:
     """Text stays text for pydantic to convert, unless the setting holds several values."""
-    if isinstance(_default(key), str | int | float | None):
+    if key not in GROUPS and not isinstance(DEFAULTS.get(key), list | dict):
         return text
     with suppress(ValueError):
         return json.loads(text)
@@ -157,8 +164,7 @@ def _describe(error: Mapping[str, Any]) -> str:
 
 def _suggestion(key: str) -> str:
     """Also finds a right name in the wrong group, such as `learning_rate` at the top."""
-    defaults = Config().model_dump()
-    known = [*defaults, *dict(flatten(defaults))]
+    known = [*Config.model_fields, *DEFAULTS]
     by_last_part = {name.rpartition(".")[2]: name for name in reversed(known)}
     moved = difflib.get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0.75)
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.85 if moved else 0.7)

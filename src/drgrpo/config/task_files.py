@@ -3,15 +3,26 @@
 import ast
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from drgrpo.config.data import GENERATED
 from drgrpo.config.reward import RewardConfig
+from drgrpo.config.schema import Config
 from drgrpo.config.update import UpdateConfig
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+TOKENIZER = ("tokenizer", "special_tokens", "added_tokens", "vocab", "merges", "chat_template")
+FILES: dict[str, Callable[[Config], list[Path]]] = {
+    "the data's files": lambda config: data_files(config.data),
+    "the tokenizer's files": lambda config: _model_files(config.model, TOKENIZER),
+    "the model's config.json": lambda config: _model_files(config.model, "config.json"),
+    "the model's files": lambda config: _model_files(config.model),
+    "the rewards' files": lambda config: reward_files(config.reward),
+    "the objective's files": lambda config: objective_files(config.update),
+}
 
 
 def data_suffix(file: Path) -> str:
@@ -44,6 +55,11 @@ def model_folders(model: str) -> list[Path]:
     return [Path(model)]
 
 
+def _model_files(model: str, start: str | tuple[str, ...] = "") -> list[Path]:
+    files = (file for folder in model_folders(model) for file in sorted(folder.glob("*")))
+    return [file for file in files if file.suffix in MODEL_SUFFIXES and file.name.startswith(start)]
+
+
 def reward_files(reward: RewardConfig) -> list[Path]:
     return source_files(entry.function for entry in reward.functions)
 
@@ -64,13 +80,13 @@ def source_files(specs: Iterable[str]) -> list[Path]:
         else _module_file(source, [Path(), *map(Path, sys.path)])
         for source in sources
     ]
-    found: set[Path] = set()
+    found: list[Path] = []
     while waiting:
-        file = waiting.pop()
-        if file is not None and file not in found and file.is_file():
-            found.add(file)
+        file = waiting.pop(0)
+        if file is not None and file.is_file() and not any(map(file.samefile, found)):
+            found.append(file)
             waiting += [_module_file(name, [file.parent]) for name in _imports(file)]
-    return sorted(found)
+    return found
 
 
 def _module_file(module: str, folders: list[Path]) -> Path | None:

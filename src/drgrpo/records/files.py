@@ -1,7 +1,5 @@
 """Hashing, reading and writing the files of a run."""
 
-import errno
-import fcntl
 import hashlib
 import json
 import lzma
@@ -10,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from drgrpo.errors import UserError
 
@@ -53,24 +53,20 @@ def write_atomically(path: Path, text: str) -> None:
 @contextmanager
 def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
     """Waits for the lock, or gives the refusal. It ends with its holder, however that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
-        except OSError as error:
-            # Any other error means a network file system without locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(refusal) from None
+    try:
+        lock = FileLock(path).acquire(timeout=1 if refusal else -1)  # outlasts `is_locked`
+    except Timeout:
+        raise UserError(refusal) from None
+    with lock:
         yield
 
 
 def is_locked(path: Path) -> bool:
-    with path.open() as file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False
+    try:
+        with FileLock(path, blocking=False):
+            return False
+    except OSError as error:  # such as a run that we may only read
+        return isinstance(error, Timeout)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The one answer to "has this changed?", for reruns, checkpoints and waiting timings alike.
+"""Fingerprints of the user's files and of our own code.
 
 These hashes are taken at every start, over gigabytes of weights, so they are XXH3.
 """
@@ -6,7 +6,7 @@ These hashes are taken at every start, over gigabytes of weights, so they are XX
 import ast
 import json
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import file_digest
@@ -22,16 +22,22 @@ PACKAGE, KERNELS = Path(__file__).parents[1], Path(drgrpo_kernels.__file__).pare
 PLUMBING = ("config", "errors", "gpu", "progress", "records", "tracking")
 
 
-def of_files(files: Iterable[Path], verbatim: bool = False) -> str:
-    """Of names and contents. Python files count by their meaning, unless `verbatim`."""
-    return _hash([(f.name, _of_file(f, f.stat().st_ctime_ns, verbatim)) for f in files])
+def of_files(files: Sequence[Path]) -> str:
+    """A name counts only where it gives a file its role, as in a folder of splits."""
+    named = len(files) > 1 and files[0].suffix != ".py"
+    return of_value([(file.name * named, of_file(file)) for file in files])
+
+
+def of_file(file: Path, verbatim: bool = False) -> str:
+    """A Python file counts by its meaning, unless `verbatim`."""
+    return _of_file(file.absolute(), file.stat().st_ctime_ns, verbatim)
 
 
 def of_source(text: str) -> str:
     """Of a user's function or file. What does not parse counts as it is written."""
     with suppress(SyntaxError, ValueError):
         text = meaning(ast.parse(textwrap.dedent(text)))
-    return _hash(text)
+    return of_value(text)
 
 
 @cache
@@ -49,7 +55,7 @@ def of_code(*entries: str) -> str:
                 statements, names = _definition(path, name)
                 found[key] = list(map(_meaning, statements))
                 waiting += names
-    return _hash(sorted({text for texts in found.values() for text in texts}))
+    return of_value(sorted({text for texts in found.values() for text in texts}))
 
 
 def _locate(parts: list[str]) -> tuple[Path, str | None]:
@@ -113,5 +119,5 @@ def _of_file(file: Path, changed: int, verbatim: bool) -> str:
         return file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
-def _hash(value: object) -> str:
+def of_value(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())

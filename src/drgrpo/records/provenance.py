@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import subprocess
+import tomllib
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -15,8 +16,13 @@ from drgrpo.gpu import gpu_name
 from drgrpo.records.files import digest, hash_folder, sha256
 
 PACKAGE = Path(__file__).parents[1]
+# A wheel holds the workflow inside the package, and a checkout at its top.
+if (WORKFLOW := PACKAGE / "dag").exists():
+    VERSION = metadata.version("drgrpo")
+else:  # a checkout's installed metadata lags behind a `git pull`
+    WORKFLOW = PACKAGE.parents[1]
+    VERSION = tomllib.loads((WORKFLOW / "pyproject.toml").read_text("utf-8"))["project"]["version"]
 PACKAGES = (
-    "drgrpo",
     "torch",
     "triton",
     "transformers",
@@ -79,7 +85,7 @@ def describe_code() -> Code:
 
 
 def describe_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "drgrpo": VERSION}
     for name in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)

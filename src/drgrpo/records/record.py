@@ -1,9 +1,8 @@
 """record.json: what a stage found, and everything needed to trace it."""
 
 import json
-import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,14 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from drgrpo.config import Config
+from drgrpo.config.schema import RESULTS
 from drgrpo.errors import UserError
 from drgrpo.records import provenance
 from drgrpo.records.files import digest, files_under, hash_folder, sha256, write_atomically
+from drgrpo.records.inputs import CODE, Inputs
 from drgrpo.records.outcome import Outcome
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "record.json"
 STAGE_ORDER = (
     "prepare_data",
@@ -32,7 +33,6 @@ STAGE_ORDER = (
     "sweep",
     "report",
 )
-LOADS_THE_MODEL = ("train", "evaluate")
 
 
 class DamagedError(UserError):
@@ -54,6 +54,7 @@ class Record(Outcome):
     config: dict[str, Any]
     settings: dict[str, Any]  # the part of the config that shapes the stage
     fingerprints: dict[str, str] = Field(default_factory=dict)  # of the code and the user's files
+    closed_over: dict[str, str | None] = Field(default_factory=dict)
     inputs: dict[str, str]
     outside_inputs: dict[str, str]  # what it read outside this run
     outputs: dict[str, str]  # less hidden files
@@ -64,34 +65,44 @@ class Record(Outcome):
         """The stages whose files this one read."""
         return sorted({name.partition("/")[0] for name in self.inputs})
 
-
-class Origin:
-    """What a stage is made from. Make it first: the code and the inputs may change meanwhile."""
-
-    def __init__(
-        self,
-        run_folder: Path,
-        inputs: Iterable[Path],
-        settings: Mapping[str, Any],
-        fingerprints: Mapping[str, str],
-    ) -> None:
-        self.code = provenance.describe_code()
-        self.settings, self.fingerprints = dict(settings), dict(fingerprints)
-        self.inputs, self.outside_inputs = hash_inputs(inputs, run_folder)
+    @property
+    def made_from(self) -> Inputs:
+        return Inputs(
+            settings=self.settings,
+            fingerprints={k: v for k, v in self.fingerprints.items() if k != CODE},
+            read=self.inputs | self.outside_inputs,
+            closed_over=self.closed_over,
+            code=self.fingerprints.get(CODE, ""),
+            version=self.versions.get("drgrpo", ""),
+        )
 
 
 def write_record(
-    config: Config, stage: str, folder: Path, origin: Origin, outcome: Outcome, seconds: float
+    config: Config,
+    stage: str,
+    folder: Path,
+    inputs: Inputs,
+    code: provenance.Code,
+    outcome: Outcome,
+    seconds: float,
 ) -> Record:
-    """Call it last: it hashes every file that is in `folder` by then."""
+    """Call it last, as it hashes the files in `folder`, with `inputs` and `code` taken first."""
+    outside = {k: v for k, v in inputs.read.items() if k.startswith(f"{RESULTS}/")}
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
     revision = None
-    if stage in LOADS_THE_MODEL:
+    if stage == "train":
         revision = provenance.model_revision(config.model, config.model_revision)
+    elif stage == "evaluate" and (trained := finished_record(config.folder("train"))):
+        revision = trained.model_revision
     record = Record(
         **outcome.model_dump(),
-        **vars(origin),
+        code=code,
+        settings=inputs.settings,
+        fingerprints=inputs.fingerprints | {CODE: inputs.code},
+        closed_over=inputs.closed_over,
+        inputs={name: value for name, value in inputs.read.items() if name not in outside},
+        outside_inputs=outside,
         stage=stage,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
         seconds=round(seconds, 3),
@@ -130,11 +141,36 @@ def current_records(run_folder: Path) -> dict[str, Record]:
     """As `read_run`, less the stages whose inputs have since been replaced."""
     records = read_run(run_folder) if any(run_folder.glob(f"[!.]*/{RECORD}")) else {}
     hashes = {f"{stage}/{RECORD}": sha256(run_folder / stage / RECORD) for stage in records}
+    for stage, record in records.items():
+        hashes |= {f"{stage}/{name}": value for name, value in record.outputs.items()}
     return {
         stage: record
         for stage, record in records.items()
         if stage == "train" or record.inputs.items() <= hashes.items()
     }
+
+
+def files_read(folder: Path, run_folder: Path, by_record: bool = False) -> dict[str, str]:
+    """The hashes under which a stage of `run_folder` reads the finished stage in `folder`."""
+    if (record := finished_record(folder)) is None:
+        return {}
+    place = folder.name if folder.parent == run_folder else folder.as_posix()
+    # The check of the kernels gives a verdict, which is in its record.
+    if by_record or record.stage not in ("prepare_data", "train"):
+        return {f"{place}/{RECORD}": sha256(folder / RECORD)}
+    return {f"{place}/{name}": value for name, value in record.outputs.items()}
+
+
+def require_intact(folder: Path, start: str) -> None:
+    """Refuses a stage's files whose names begin so, unless they are what its record says."""
+    recorded = {k: v for k, v in read_record(folder).outputs.items() if k.startswith(start)}
+    found = {path.relative_to(folder).as_posix(): path for path in files_under(folder)}
+    for name in sorted({*recorded, *(name for name in found if name.startswith(start))}):
+        if name not in found or sha256(found[name]) != recorded.get(name):
+            raise UserError(
+                f"{folder / name} is not what {folder.name} wrote: restore it, or run "
+                f"{folder.name} again with --forcerun"
+            )
 
 
 def read_run(run_folder: Path) -> dict[str, Record]:
@@ -174,18 +210,6 @@ def seal_of(stored: Mapping[str, Any]) -> str:
 
 def is_sealed(stored: Mapping[str, Any]) -> bool:
     return stored.get("seal") == seal_of(stored)
-
-
-def hash_inputs(inputs: Iterable[Path], run_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
-    inside, outside = {}, {}
-    for given in map(Path, inputs):
-        for path in files_under(given) if given.is_dir() else [given]:
-            name = Path(os.path.relpath(path, run_folder))
-            if name.parts[0] != ".." and len(name.parts) > 1:
-                inside[name.as_posix()] = sha256(path)
-            else:
-                outside[_portable(str(path))] = sha256(path)
-    return inside, outside
 
 
 def _portable(text: str) -> str:

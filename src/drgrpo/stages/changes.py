@@ -1,83 +1,69 @@
-"""Compares what a stage's record was made from with what the stage would be made from now.
+"""A stage's Inputs as they are now, and how they differ from those of its result.
 
-The record alone decides, so the answer is the same with or without .snakemake/.
+The run's own files decide, so the answer is the same with or without .snakemake/.
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.config.load import flatten
+from drgrpo.config.task_files import FILES
 from drgrpo.records import fingerprint
-from drgrpo.records.files import hash_folder
-from drgrpo.records.record import (
-    RECORD,
-    Record,
-    finished_record,
-    hash_inputs,
-    is_sealed,
-    read_record,
-    read_versioned,
-)
-from drgrpo.stages.table import FILES, SHAPE_NOTHING, STAGES
+from drgrpo.records.files import write_atomically
+from drgrpo.records.inputs import Inputs
+from drgrpo.records.migrate import recorded_inputs
+from drgrpo.records.provenance import PACKAGE, VERSION
+from drgrpo.records.record import files_read, finished_record
+from drgrpo.stages.table import SHAPE_NOTHING, STAGES
 
-CODE, RESULTS = "the code", "its results"
+RESULTS = "its results"
+NOTED_CODE = f".code-{VERSION}.json"
 
 
-def changes(config: Config, stage: str, folder: Path | None = None) -> list[str]:
-    """The names of what differs from the result in `folder`, by default the run's own."""
-    folder = folder or config.folder(stage)
-    record = finished_record(folder)
-    released = _released_fingerprints(folder)
-    if record is None or not (record.fingerprints or released):
-        return [RESULTS]
-    inside, outside = hash_inputs(input_records(config, stage), config.run_folder)
-    # Settings that are newer than the record get their defaults.
-    then = settings(Config.model_validate(record.config), stage) | (record.fingerprints or released)
-    then |= record.inputs | record.outside_inputs
-    now = settings(config, stage) | fingerprints(config, stage, not record.fingerprints)
-    return [name for name, value in (now | inside | outside).items() if then.get(name) != value]
+def inputs_of(config: Config, stage: str) -> Inputs:
+    files = {name: FILES[name](config) for name in STAGES[stage].shaped_by if name in FILES}
+    read: dict[str, str] = {}
+    for folder in STAGES[stage].reads(config):
+        read |= files_read(folder, config.run_folder, by_record=stage == "report")
+    noted = config.run_folder / NOTED_CODE
+    return Inputs(
+        settings=shaping(stage, config.model_dump(mode="json")),
+        fingerprints={name: fingerprint.of_files(found) for name, found in files.items() if found},
+        read=read,
+        code=_code(stage),
+        code_at_upgrade=json.loads(noted.read_bytes()).get(stage) if noted.exists() else None,
+    )
 
 
-def confirms(config: Config, rerun: Record) -> bool:
-    """Whether a rerun gave the files that the run holds, from the same inputs."""
-    folder = config.folder(rerun.stage)
-    if changes(config, rerun.stage):
-        return False
-    old, held = read_record(folder), hash_folder(folder)
-    del held[RECORD]
-    sealed = is_sealed(read_versioned(folder / RECORD))
-    return sealed and rerun.skipped == old.skipped and rerun.outputs == old.outputs == held
+def changes(config: Config, stage: str) -> list[str]:
+    """The names of what differs from the run's result."""
+    now = inputs_of(config, stage)
+    then = recorded_inputs(config.folder(stage), now, config)
+    return now.differences(then) if then else [RESULTS]
 
 
-def settings(config: Config, stage: str) -> dict[str, Any]:
+def shaping(stage: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that shape the stage's results, by dotted name."""
     return {
         key: value
-        for key, value in flatten(config.model_dump(mode="json"))
+        for key, value in flatten(settings)
         if {key, key.partition(".")[0]} & set(STAGES[stage].shaped_by) and key not in SHAPE_NOTHING
     }
 
 
-def fingerprints(config: Config, stage: str, as_released: bool = False) -> dict[str, str]:
-    """Of the user's files and of our code. The first release's code counts as today's."""
+def note_code(config: Config) -> None:
+    """In another version's run, edits to our code count from the first stage that runs there."""
+    records = filter(None, (finished_record(config.folder(stage)) for stage in STAGES))
+    noted = config.run_folder / NOTED_CODE
+    if not noted.exists() and any(record.made_from.version != VERSION for record in records):
+        write_atomically(noted, json.dumps({stage: _code(stage) for stage in STAGES}))
+
+
+def _code(stage: str) -> str:
     entry = STAGES[stage]
-    files = {name: FILES[name](config) for name in entry.shaped_by if name in FILES}
-    found = {name: fingerprint.of_files(it, as_released) for name, it in files.items() if it}
-    if as_released:
-        return found if stage != "report" else {}
-    return found | {CODE: fingerprint.of_code(entry.function, *entry.also_runs)}
-
-
-def input_records(config: Config, stage: str) -> list[Path]:
-    records = (folder / RECORD for folder in STAGES[stage].reads(config))
-    return [record for record in records if record.exists()]
-
-
-def _released_fingerprints(folder: Path) -> dict[str, Any]:
-    """The first release kept them in a stamp beside the record. An empty stamp was void."""
-    for stamp in folder.glob(".done-*"):
-        if text := stamp.read_text():
-            return {name: json.loads(text)["settings"].get(name) for name in FILES}
-    return {}
+    templates: list[Path] = sorted(PACKAGE.glob(f"{stage}/templates/[!.#]*[!~]"))
+    code = fingerprint.of_code(entry.function, *entry.also_runs)
+    return fingerprint.of_value([code, *map(fingerprint.of_file, templates)])

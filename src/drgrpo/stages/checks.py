@@ -5,8 +5,9 @@ import logging
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name, require_torch_on
+from drgrpo.records.inputs import CODE
 from drgrpo.records.record import RECORD, finished_record, read_record
-from drgrpo.stages.changes import CODE, RESULTS, changes
+from drgrpo.stages.changes import RESULTS, changes
 from drgrpo.stages.table import STAGES, TIMINGS
 
 log = logging.getLogger(__name__)

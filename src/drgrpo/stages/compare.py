@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.audit.redact import hashed
-from drgrpo.config import Config
+from drgrpo.config.load import DEFAULTS, flatten
 from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import Row
 from drgrpo.evaluate.scores import summarise
@@ -16,7 +16,7 @@ from drgrpo.evaluate.wording import in_words
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import current_records
 from drgrpo.rewards.checkers import GRADER
-from drgrpo.stages.changes import settings
+from drgrpo.stages.changes import shaping
 
 TRAINED = ("steps", "further_from", "best_step")  # what settings alone do not say
 HASHED = re.compile(r"\[question [0-9a-f]{16}\]")
@@ -29,9 +29,11 @@ class Compared:
         if "train" not in self.records:
             raise UserError(f"{folder} has no record of a finished training: run train there first")
         train = self.records["train"]
-        self.settings = settings(Config(**train.config), "train")
+        self.settings = shaping("train", DEFAULTS | dict(flatten(train.config)))
         if evaluation := self.records.get("evaluate"):
-            self.settings = settings(Config(**evaluation.config), "evaluate") | self.settings
+            self.settings = (
+                shaping("evaluate", DEFAULTS | dict(flatten(evaluation.config))) | self.settings
+            )
         self.fingerprints = train.fingerprints
         self.trained = {name: train.details.get(name) for name in TRAINED}
 

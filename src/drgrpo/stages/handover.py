@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from drgrpo.config.load import from_arguments, load_config, to_arguments
+from drgrpo.config.load import from_arguments, to_arguments
 from drgrpo.errors import UserError
-from drgrpo.records.fingerprint import PACKAGE
+from drgrpo.records.provenance import WORKFLOW
+from drgrpo.stages.settings import resolve
 
 
 def run_snakemake(target: str, pairs: Sequence[str], files: Sequence[Path]) -> NoReturn:
@@ -16,11 +17,9 @@ def run_snakemake(target: str, pairs: Sequence[str], files: Sequence[Path]) -> N
         raise UserError("--upstream does not work under torchrun: run the earlier stages first")
     # Snakemake gets no file, as it trips over some that we read. A preset also starts afresh.
     given = from_arguments(pairs, files)
-    preset = load_config(given).preset
+    preset = resolve(given, whole=bool(files)).config.preset
     given |= {"preset": preset} if files else {}
-    # A wheel holds the workflow inside the package, and a checkout at its top.
-    in_wheel, in_checkout = PACKAGE / "dag", PACKAGE.parents[1]
-    snakefile = (in_wheel if in_wheel.exists() else in_checkout) / "Snakefile"
+    snakefile = WORKFLOW / "Snakefile"
     command = [sys.executable, "-P", "-m", "snakemake", target, "--snakefile", str(snakefile)]
     command += ["--cores", os.environ.get("OMP_NUM_THREADS") or "all"]
     os.execv(sys.executable, [*command, "--config", *to_arguments(given)])

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -38,9 +37,9 @@ def in_one_line() -> Iterator[None]:
 
 def last_mistake(path: Path, since: float) -> str | None:
     """The user's mistake that a log ends with, if it was written after this time."""
-    lines = path.read_text("utf-8").splitlines() if path.stat().st_mtime >= since else []
-    found = re.fullmatch(r"[-\d]+ [:,\d]+ ERROR (.*)", "".join(lines[-1:]))
-    return found[1] if found else None
+    written = path.exists() and path.stat().st_mtime >= since
+    lines = path.read_text("utf-8").splitlines() if written else []
+    return "".join(lines[-1:]).partition(" ERROR ")[2] or None
 
 
 @contextmanager

@@ -12,16 +12,12 @@ from pathlib import Path
 
 from drgrpo.config import Config
 from drgrpo.records.files import locked
-from drgrpo.records.record import RECORD
-from drgrpo.stages.remembered import remember, stated
+from drgrpo.records.migrate import holds_a_result
+from drgrpo.records.record import RECORD, read_record
+from drgrpo.records.stored import SETTINGS, STATE, read_stored
 
-REPLACED = "replaced"
+REPLACED, PINNED = "replaced", ".fits"
 log = logging.getLogger(__name__)
-
-
-def holds_a_result(folder: Path) -> bool:
-    """The first release's `fit` left a model with no record."""
-    return (folder / RECORD).exists() or (folder / "model").exists()
 
 
 def kept_runs(run_folder: Path) -> list[Path]:
@@ -54,10 +50,22 @@ def keep(folder: Path) -> Path:
             shutil.rmtree(draft, ignore_errors=True)
             for stage in filter(holds_a_result, run_folder.glob("[!.]*")):
                 link_tree(stage, draft / stage.name)
-            if config := stated(run_folder):  # not copied, as it may have been edited since
-                remember(config, draft)
+            for file in filter(Path.exists, (run_folder / SETTINGS, run_folder / STATE)):
+                shutil.copy(file, draft)
+            if (stored := read_stored(draft)) and stored.edits:  # which are for the new result
+                stored.model_copy(update={"edits": {}}).write(draft)
             draft.rename(kept)
     return kept
+
+
+def pin(folder: Path) -> Path:
+    """The same files under a name of their own, which a later result does not take."""
+    pinned = folder.parent / PINNED / read_record(folder).seal[:12]
+    if not pinned.exists():
+        shutil.rmtree(draft := pinned.with_name(".draft"), ignore_errors=True)
+        link_tree(folder, draft)
+        draft.rename(pinned)
+    return pinned
 
 
 def link_tree(source: Path, target: Path) -> None:

@@ -3,15 +3,17 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.config.task_files import model_folders
 from drgrpo.errors import UserError
 from drgrpo.evaluate.wording import in_words
 from drgrpo.records.files import is_locked, read_rows, sha256
+from drgrpo.records.migrate import holds_a_result
 from drgrpo.records.record import Record, current_records, finished_record
-from drgrpo.stages.remembered import remembered
-from drgrpo.stages.replaced import holds_a_result, kept_runs
+from drgrpo.records.stored import read_stored
+from drgrpo.stages.replaced import PINNED, kept_runs
 
 COLUMNS = ("run", "model", "steps", "state", "score")
 VALIDATED = {
@@ -51,10 +53,12 @@ def clean(run_folder: Path) -> Iterator[str]:
     starts = {
         folder.resolve(): run.name
         for run in _run_folders()
-        for folder in model_folders(str(remembered(run).get("model", "")))
+        for folder in model_folders(str(_settings(run).get("model", "")))
     }
     read = train.inputs if (train := finished_record(run_folder / "train")) else {}
-    for kept in kept_runs(run_folder):
+    pinned = (run_folder / PINNED).glob("*")
+    earlier = [path for path in pinned if not (train and train.seal.startswith(path.name))]
+    for kept in (*kept_runs(run_folder), *earlier):
         if users := [run for model, run in starts.items() if model.is_relative_to(kept.resolve())]:
             yield f"Left {kept}: the run {users[0]} starts from its model"
         elif _holds(kept, read) and not _holds(run_folder, read):
@@ -64,6 +68,12 @@ def clean(run_folder: Path) -> Iterator[str]:
             yield f"Removed {kept}"
     if _has_checkpoints(run_folder):
         yield f"Left {run_folder / 'checkpoints'}: delete it if you will not resume that training"
+
+
+def _settings(run_folder: Path) -> dict[str, Any]:
+    """Those of its results: an edit of config.yaml has made none yet."""
+    stored = read_stored(run_folder)
+    return stored.resolved if stored else {}
 
 
 def _holds(run_folder: Path, hashes: dict[str, str]) -> bool:
@@ -84,7 +94,7 @@ def _run_folders() -> list[Path]:
 
 
 def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
-    settings, records = remembered(folder), current_records(folder)
+    settings, records = _settings(folder), current_records(folder)
     metrics = read_rows(folder / "train" / "metrics.jsonl")
     steps = str(metrics[-1]["step"] if metrics else 0)
     if _is_running(folder):

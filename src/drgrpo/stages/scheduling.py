@@ -1,113 +1,95 @@
-"""What the rules need from us, and the three places where Snakemake is told more than it can see.
-
-1. A stage's name is a target, although its rule has a wildcard: it means the configured run.
-2. Whether a rule's params changed is read from the stage's record, not from .snakemake/.
-3. A stage replaces its own outputs, so Snakemake neither copies, restores nor deletes them.
-"""
+"""What the rules need from us: each run's settings, which stages are due, and a job's words."""
 
 import os
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from snakemake.persistence import ParamsChange
-from snakemake.settings.enums import RerunTrigger
+from snakemake.persistence import FileBackupMixin
 
-from drgrpo.bench.due import announce
 from drgrpo.config import Config
-from drgrpo.config.load import beyond_preset, from_arguments, load_config, merge, to_arguments
+from drgrpo.config.load import beyond_preset, from_arguments, merge, to_arguments
 from drgrpo.config.sweep import variants
 from drgrpo.records.record import RECORD
 from drgrpo.stages.apptainer import apptainer_environment
 from drgrpo.stages.changes import changes
 from drgrpo.stages.logs import in_one_line
-from drgrpo.stages.remembered import member_of, with_remembered
-from drgrpo.stages.replaced import starting_from_a_kept_model
-from drgrpo.stages.table import STAGES
+from drgrpo.stages.settings import Settings, member_of, resolve
 
 FORCED = "DRGRPO_FORCED"  # a cluster's jobs read the Snakefile again, and are all told --force
+DUE = Path(".snakemake/due")
 
 
-class Runs(dict[str, Config]):
-    """The config of each run that a wildcard may name."""
-
-    stages = frozenset(STAGES)
-
+class Runs:
     def __init__(self, config: dict[str, Any], workflow: Any) -> None:
         self._workflow = workflow
-        self.targets: set[str] = set()
         # Read again as they were typed: Snakemake has made `run=1.10` the number 1.1.
         files = list(map(Path, workflow.config_settings.configfiles or ()))
         with in_one_line():
-            self._given = merge(
-                config, from_arguments(workflow.config_settings.config_args or (), files)
-            )
-            self._afresh = bool(files)
-            self.main = self._load(self._given)
-            self[self.main.run] = self.main
+            typed = from_arguments(workflow.config_settings.config_args or (), files)
+            self._given, self._whole = merge(config, typed), bool(files)
+            main = resolve(self._given, self._whole)
+            self.main, self._settings = main.config, {main.config.run: main}
             for member in (*variants(self.main, "sweep"), *variants(self.main, "ablation")):
-                self[member.run] = member_of(self.main, self._given, member.overrides)
+                self._settings[member.run] = member_of(main, member.overrides)
             if "APPTAINER" in {way.name for way in workflow.deployment_settings.deployment_method}:
-                os.environ.update(
-                    apptainer_environment([*self.values()], Path(workflow.basedir).absolute())
-                )
+                configs = [each.config for each in self._settings.values()]
+                os.environ.update(apptainer_environment(configs, Path(workflow.basedir).absolute()))
         os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         if "gpu" not in workflow.global_resources:  # `gpu=1` keeps nothing apart without a total
             workflow.register_resource("gpu", 1)
-        self._snakemakes_prepare, workflow._prepare_dag = workflow._prepare_dag, self._prepare
+        # The one thing of Snakemake's that we replace, as it has no option for it. It copies an
+        # `update` output before a job, which takes gigabytes, and after a failure puts the copy
+        # back or deletes the output. A Ctrl-C during the upload would so lose a finished training.
+        FileBackupMixin.backup_output = lambda self, path: None
+        FileBackupMixin.restore_output = lambda self, path: True
 
-    def __missing__(self, run: str) -> Config:
+    def of(self, wildcards: Any) -> Settings:
+        run = wildcards.get("run", self.main.run)
+        if run not in self._settings:
+            with in_one_line():
+                self._settings[run] = resolve(self._given | {"run": run}, self._whole)
+        return self._settings[run]
+
+    def due(self, config: Config, stage: str) -> list[Path]:
+        """A new file, if the stage's result is out of date. Its name is a dry run's reason."""
         with in_one_line():
-            return self.setdefault(run, self._load(self._given | {"run": run}))
+            names = changes(config, stage) if (config.folder(stage) / RECORD).exists() else []
+        if not names:
+            return []
+        file = DUE / config.run / stage / f"differs in {', '.join(names)}"[:200].replace("/", " ")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(time.time()))  # Snakemake passes over a file whose content it has seen
+        return [file]
 
-    def arguments(self, stage: str) -> Any:
+    def resources(self, stage: str, on_gpu: bool) -> dict[str, Any]:
+        """What a profile sets for a stage holds for both of its rules."""
+        gpu = {"gpu": lambda wildcards: int(bool(self.of(wildcards).config.gpu))} if on_gpu else {}
+        given = self._workflow.resource_settings.overwrite_resources.get(stage, {})
+        return gpu | {name: resource.value for name, resource in given.items()}
+
+    def arguments(self, stage: str) -> Callable[[Any], list[str]]:
         """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""
 
         def words(wildcards: Any) -> list[str]:
-            config = self[wildcards.run]
-            forced = {"all", stage, str(config.folder(stage))} & {*os.environ[FORCED].split()}
-            return ["--job", "forced" if forced else "due", *to_arguments(beyond_preset(config))]
+            settings = self.of(wildcards)
+            forced = {"all", stage, str(settings.config.folder(stage))} & self._forced()
+            job = (
+                "--job",
+                "forced" if forced else "due",
+                f"--given={','.join(sorted(settings.given))}",
+            )
+            return [stage, *job, *to_arguments(beyond_preset(settings.config))]
 
         return words
 
-    def gpus(self, wildcards: Any) -> int:
-        return int(bool(self[wildcards.run].gpu))
-
-    def announce_timings(self) -> None:
-        if self._workflow.local_exec:  # a cluster's stages run at once, on cards of their own
-            jobs = self._workflow.dag.needrun_jobs()
-            due = (job.name for job in jobs if job.wildcards.get("run") == self.main.run)
-            announce(self.main, due)
-
-    def _load(self, given: dict[str, Any]) -> Config:
-        return starting_from_a_kept_model(load_config(with_remembered(given, self._afresh)))
-
-    def _prepare(self, forceall: bool, **options: Any) -> None:
-        asked = self._workflow.dag_settings
-        self.targets = set(asked.targets)
-        asked.targets = {
-            str(self.main.folder(target) / RECORD) if target in STAGES else target
-            for target in asked.targets
-        }
+    def _forced(self) -> set[str]:
+        """Stages by their name or their folder."""
         if self._workflow.is_main_process:
+            asked = self._workflow.dag_settings
             forced = {*asked.forcerun, *(asked.targets if asked.forcetargets else ())}
             folders = {str(Path(*Path(os.path.relpath(each)).parts[:3])) for each in forced}
-            os.environ[FORCED] = " ".join(["all"] if forceall else folders)
-        # A rule's own text and its list of inputs shape no result.
-        asked.rerun_triggers = asked.rerun_triggers - {RerunTrigger.CODE, RerunTrigger.INPUT}
-        # Each stage has a lock that ends with its process, and leaves nothing incomplete. So the
-        # same command carries on after a SIGKILL.
-        self._snakemakes_prepare(forceall, **options | {"nolock": True, "ignore_incomplete": True})
-
-        persistence = self._workflow.persistence
-        persistence.has_metadata = lambda job: True
-        persistence.has_outdated_metadata = lambda job: False
-        persistence.params_changed = self._changes
-        persistence.backup_output = lambda path: None
-        persistence.restore_output = lambda path: True  # which spares it the clean-up
-
-    def _changes(self, job: Any, file: object = None) -> ParamsChange:
-        with in_one_line():
-            has_run = job.name in STAGES and any(map(os.path.exists, job.output))
-            names = changes(self[job.wildcards.run], job.name) if has_run else []
-        return ParamsChange(only_new=set(names), files=set(job.output) if names else set())
+            os.environ[FORCED] = " ".join(["all"] if asked.forceall else folders)
+        return {name.removesuffix("_other") for name in os.environ[FORCED].split()}

@@ -8,20 +8,6 @@ from drgrpo.bench.systems import entries
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.config.sweep import variants
-from drgrpo.config.task_files import data_files, model_folders, objective_files, reward_files
-from drgrpo.records.fingerprint import PACKAGE
-
-MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
-TOKENIZER = ("tokenizer", "special_tokens", "added_tokens", "vocab", "merges", "chat_template")
-FILES: dict[str, Callable[[Config], list[Path]]] = {
-    "the data's files": lambda config: data_files(config.data),
-    "the tokenizer's files": lambda config: _model_files(config, TOKENIZER),
-    "the model's config.json": lambda config: _model_files(config, "config.json"),
-    "the model's files": lambda config: _model_files(config),
-    "the rewards' files": lambda config: reward_files(config.reward),
-    "the objective's files": lambda config: objective_files(config.update),
-    "the page's templates": lambda config: sorted(PACKAGE.glob("report/templates/[!.#]*[!~]")),
-}
 
 MODEL = ("model", "model_revision")
 DATA = (*MODEL, "data", "dataset", "prompt", "the data's files", "the tokenizer's files")
@@ -33,6 +19,7 @@ LADDER = (*MICRO, "bench.repeats", "bench.repeat_seconds", "bench.traces")
 REAL = ("bench.real_model", "bench.real_data")
 SHAPE_NOTHING = (
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
     "train.resume_after_upgrade",
     "train.further",
@@ -49,11 +36,6 @@ class Stage:
     shaped_by: tuple[str, ...]  # settings, groups of them, and keys of FILES
     reads: Callable[[Config], list[Path]] = lambda config: []  # other stages' folders
     also_runs: tuple[str, ...] = ()  # functions that it finds by name
-
-
-def _model_files(config: Config, start: str | tuple[str, ...] = "") -> list[Path]:
-    files = (file for folder in model_folders(config.model) for file in sorted(folder.glob("*")))
-    return [file for file in files if file.suffix in MODEL_SUFFIXES and file.name.startswith(start)]
 
 
 def _reads(*stages: str, kernels: bool = False, ragged: bool = False) -> Callable:
@@ -144,7 +126,7 @@ STAGES = {
     "report": Stage(
         "Write headline.csv, the plots and the HTML report.",
         "drgrpo.report.stage:report",
-        ("the page's templates",),
+        (),
         _all_finished,
     ),
 }
