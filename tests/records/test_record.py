@@ -13,8 +13,9 @@ import pytest
 from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.records import provenance
+from drgrpo.records.inputs import Inputs
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.records.record import Origin, read_record, read_run, write_record
+from drgrpo.records.record import read_record, read_run, write_record
 from drgrpo.report.headline import headline_csv
 
 
@@ -32,8 +33,8 @@ def test_a_record_holds_hashes_settings_and_versions_and_reads_back(made_up):
     assert read_record(made_up.config.folder("train")) == record
 
 
-def record_training(config, origin):
-    return write_record(config, "train", config.folder("train"), origin, Outcome(), 1)
+def record_training(config, code):
+    return write_record(config, "train", config.folder("train"), Inputs(), code, Outcome(), 1)
 
 
 def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkeypatch):
@@ -41,7 +42,7 @@ def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkey
     mine.write_text("steps: 3")
     arguments = ["train", f"--configfile={mine}", f"data={Path.home()}/sums.csv", "/a/b/c/d.py"]
     monkeypatch.setattr(sys, "argv", [f"{sys.prefix}/bin/drgrpo", *arguments])
-    record = record_training(made_up.config, Origin(made_up.config.run_folder, [mine], {}, {}))
+    record = record_training(made_up.config, provenance.describe_code())
 
     assert record.command == [
         "drgrpo",
@@ -50,7 +51,6 @@ def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkey
         "data=~/sums.csv",
         ".../c/d.py",
     ]
-    assert list(record.outside_inputs) == ["mine.yaml"]
     text = Path("results/made-up/train/record.json").read_text()
     for private in (
         str(tmp_path),
@@ -62,7 +62,7 @@ def test_a_record_names_no_host_user_or_machine_folder(made_up, tmp_path, monkey
 
 
 def test_a_record_keeps_the_code_that_the_stage_started_with(made_up, monkeypatch):
-    started, origin = provenance.source_hash(), Origin(made_up.config.run_folder, [], {}, {})
+    started, origin = provenance.source_hash(), provenance.describe_code()
     monkeypatch.setattr(provenance, "source_hash", lambda: "edited since")
     assert record_training(made_up.config, origin).code.source == started
 

@@ -68,7 +68,7 @@ class Runs:
         """What a profile sets for a stage holds for both of its rules."""
         gpu = {"gpu": lambda wildcards: int(bool(self.of(wildcards).config.gpu))} if on_gpu else {}
         given = self._workflow.resource_settings.overwrite_resources.get(stage, {})
-        return gpu | {name: resource.value for name, resource in given.items()}
+        return gpu | dict(given.items())
 
     def arguments(self, stage: str) -> Callable[[Any], list[str]]:
         """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""

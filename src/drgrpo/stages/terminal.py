@@ -8,6 +8,7 @@ from typing import Any
 
 from snakemake.common import NOTHING_TO_BE_DONE_MSG
 from snakemake.logging import logger
+from snakemake_interface_logger_plugins.common import LogEvent
 
 from drgrpo.config.schema import RESULTS
 from drgrpo.report.summary import summary
@@ -27,8 +28,10 @@ class Terminal(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         workflow, asked = self._workflow, self._workflow.output_settings
         here = workflow.executor_plugin and workflow.local_exec and workflow.is_main_process
-        if not here or workflow.dryrun or asked.verbose or asked.printshellcmds:
+        if asked.verbose or asked.printshellcmds:
             return True
+        if not here or workflow.dryrun:
+            return getattr(record, "event", None) != LogEvent.WORKFLOW_STARTED
         wanted = record.levelno >= logging.WARNING or record.msg == NOTHING_TO_BE_DONE_MSG
         return wanted and not self._started
 
