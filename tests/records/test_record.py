@@ -84,7 +84,7 @@ def test_a_failed_write_leaves_the_old_record_whole(made_up, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": 2}', "upgrade drgrpo"),
+        ('{"format": 3}', "upgrade drgrpo"),
         ('{"format": 1}', "damaged"),
         ('{"form', "damaged"),
         ("[]", "damaged"),

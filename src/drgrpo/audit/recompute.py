@@ -11,6 +11,7 @@ from typing import Any
 
 from drgrpo.evaluate.rows import Row, is_graded, regrade
 from drgrpo.evaluate.scores import headline_values, summarise
+from drgrpo.records import migrate
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
@@ -88,6 +89,7 @@ def _grades(rows: Mapping[str, Sequence[Row]], record: Record) -> Iterator[str]:
         if wrong:
             yield f"{len(wrong)} rows of {model}.jsonl regrade otherwise, from index {wrong[0]}"
     scores = summarise(rows["before"], rows["after"])
+    migrate.keep_stored_intervals(record, scores)
     yield from _differences(record.details, scores)
     values = headline_values(scores)
     for figure in record.figures:

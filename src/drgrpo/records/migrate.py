@@ -22,13 +22,18 @@ from drgrpo.data import Problem
 from drgrpo.records import fingerprint
 from drgrpo.records.files import read_rows, sha256
 from drgrpo.records.inputs import Inputs
-from drgrpo.records.record import RECORD, STAGE_ORDER, files_read, finished_record
+from drgrpo.records.record import RECORD, STAGE_ORDER, Record, files_read, finished_record
 
 EARLIER = "0.2 or earlier"  # their records name the installed version, which may lag the source
 FIRST_CODE = "3610e66b74cfcfe51c03e056f6aae661ced0f5179a0897a17a1f6520f347b3cf"  # 0.1's, of train
 OTHER = "other"  # a fingerprint that matches none
 
 # Settings
+
+
+def settings(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the one that 0.2 needed to resume across an upgrade. Its config.yaml files hold it."""
+    return {name: value for name, value in flat.items() if name != "train.resume_after_upgrade"}
 
 
 def run_state(run_folder: Path, in_file: dict[str, Any]) -> dict[str, Any] | None:
@@ -42,6 +47,7 @@ def run_state(run_folder: Path, in_file: dict[str, Any]) -> dict[str, Any] | Non
     for record in records:
         if record.stage == "train" or not in_file:
             values |= record.settings
+    values = settings(values)
     del values["gpu"]
     usual = _preset(values, first_release=bool(records) and not records[-1].fingerprints)
     logs = {stage: run_folder / "logs" / f"{stage}.log" for stage in STAGE_ORDER}
@@ -106,6 +112,16 @@ def _of_named_files(files: Iterable[Path], verbatim: bool = False) -> str:
 def holds_a_result(folder: Path) -> bool:
     """The `fit` of 0.1 left a model with no record."""
     return (folder / RECORD).exists() or (folder / "model").exists()
+
+
+def keep_stored_intervals(record: Record, scores: dict[str, Any]) -> None:
+    """0.2 took Student's quantile from a series. Its ends stand where they are within its 0.2%."""
+    for name, means in record.details.get("rewards", {}).items() if record.format == 1 else ():
+        for which, old in means.items():
+            new = scores["rewards"][name][which]
+            for end in old.keys() & {"low", "high"}:
+                if abs(old[end] - new[end]) <= 0.002 * abs(new[end] - new["mean"]):
+                    new[end] = old[end]
 
 
 # Checkpoints, and the state beside a trained model

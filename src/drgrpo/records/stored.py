@@ -43,7 +43,7 @@ class Stored(BaseModel):
 
 def read_stored(run_folder: Path) -> Stored | None:
     file = run_folder / SETTINGS
-    in_file = dict(flatten(read_settings(file))) if file.exists() else {}
+    in_file = migrate.settings(dict(flatten(read_settings(file)))) if file.exists() else {}
     if (run_folder / STATE).exists():
         state = read_versioned(run_folder / STATE)
     elif (state := migrate.run_state(run_folder, in_file)) is None:

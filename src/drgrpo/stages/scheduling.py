@@ -65,10 +65,10 @@ class Runs:
         return [file]
 
     def resources(self, stage: str, on_gpu: bool) -> dict[str, Any]:
-        """What a profile sets for a stage holds for both of its rules."""
+        """The values that a profile sets for a stage hold for both of its rules."""
         gpu = {"gpu": lambda wildcards: int(bool(self.of(wildcards).config.gpu))} if on_gpu else {}
         given = self._workflow.resource_settings.overwrite_resources.get(stage, {})
-        return gpu | dict(given.items())
+        return gpu | {name: it.value for name, it in given.items() if not it.is_evaluable()}
 
     def arguments(self, stage: str) -> Callable[[Any], list[str]]:
         """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.config.load import flatten, load_config, merge, usual_with
+from drgrpo.records import migrate
 from drgrpo.records.files import locked
 from drgrpo.records.inputs import CODE, STANDS_FOR
 from drgrpo.records.record import RECORD, finished_record
@@ -25,7 +26,7 @@ class Settings:
 
 def resolve(overrides: Mapping[str, Any], whole: bool = False) -> Settings:
     """Lays `overrides` over the run's settings, unless they are `whole` or name a preset."""
-    given = dict(flatten(merge({}, overrides)))
+    given = migrate.settings(dict(flatten(merge({}, overrides))))
     config = load_config(given)
     if stored := read_stored(config.run_folder):
         place = {"run": config.run, "preset": config.preset}
