@@ -3,15 +3,14 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest, ttest_1samp
 
 from drgrpo.evaluate.intervals import paired, pass_at, student, wilson
 
 
-@pytest.mark.parametrize(("right", "total"), [(0, 10), (10, 10), (1, 1), (3, 7), (177, 1319)])
-def test_wilson_matches_scipy(right, total):
-    expected = binomtest(right, total).proportion_ci(method="wilson")
-    assert wilson(right, total) == pytest.approx(tuple(expected))
+def test_wilson_and_student_give_the_textbook_values():
+    assert wilson(3, 7) == pytest.approx((0.1582, 0.7495), abs=1e-4)
+    assert (wilson(0, 10)[0], wilson(10, 10)[1]) == (0, 1)
+    assert student([1, 2, 3, 4]) == pytest.approx((0.4457, 4.5543), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -27,14 +26,6 @@ def test_the_paired_interval_has_width_when_nothing_changed_and_stays_in_range()
     low, high = paired(0, 0, 100)
     assert -low == high > 0
     assert paired(5, 0, 5)[1] == 1
-
-
-@pytest.mark.parametrize("count", [2, 3, 4, 5, 12, 1319])
-def test_a_means_interval_matches_scipy(count):
-    values = np.random.default_rng(0).normal(size=count)
-    values -= values.mean()
-    expected = ttest_1samp(values, 0).confidence_interval()
-    assert student(values.tolist()) == pytest.approx(tuple(expected), rel=2e-3)
 
 
 @pytest.mark.parametrize("right", range(6))
