@@ -13,7 +13,7 @@ import pytest
 from drgrpo.audit.export import export
 from drgrpo.audit.findings import audit
 from drgrpo.config.load import load_config
-from drgrpo.evaluate import stage
+from drgrpo.episodes.task import Task
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import read_record
 from drgrpo.report.summary import summary
@@ -102,9 +102,9 @@ def test_the_audit_recomputes_the_means_and_the_export_holds_no_chat(chat_run, m
 
 
 def test_no_steps_score_the_start_model_in_one_pass(tiny_model_folder, made_once):
-    with patch.object(stage, "answer", wraps=stage.answer) as answer:
+    with patch.object(Task, "answer", autospec=True, side_effect=Task.answer) as answer:
         reproduce(tiny_model_folder, steps=0)
-    assert answer.call_count == 1
+    assert answer.call_count == 2  # the validation, and the test split
     assert read_rows(RUN / "evaluate/after.jsonl") == read_rows(
         made_once / RUN / "evaluate/before.jsonl"
     )

@@ -68,8 +68,8 @@ def f(log_metric):
     log_metric("f", 7)
     return [1, 2]
 """
-    parts = {"answer": [1, 0], "f": [1, 2], "seen": [4, 4], "f_logged": [7, 7]}
-    assert score(source).parts == parts
+    assert score(source).parts == {"answer": [1, 0], "f": [1, 2]}
+    assert score(source).logged == {"seen": 4, "f_logged": 7}
 
 
 LIMITED = """
@@ -124,7 +124,7 @@ def test_chat_prompts_give_each_function_its_own_messages_as_in_trl():
 
     scores = Rewards(RewardConfig(), [meddles, reads])(PROBLEMS[:1], [chat], ["1"], [[5]], [True])
     assert seen == [[chat], [[{"role": "assistant", "content": "1"}]], [10]]
-    assert chat[0]["content"] == "Be brief." and scores.correct == [True]
+    assert chat[0]["content"] == "Be brief." and scores.total == [1]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_the_answer_reward(settings, total):
 
 def test_a_cut_off_completion_is_not_correct_and_earns_nothing_from_any_function():
     scores = score([constant])
-    assert scores.correct == [True, True, False, False, False]
+    assert scores.parts["answer"] == [1, 1, 0, 0, 0]
     assert scores.total == [3, 3, 2, 2, 0]
 
 
@@ -54,7 +54,6 @@ def test_a_completion_that_nothing_judged_has_no_reward_rather_than_zero():
     assert scores.total == exactly([nan, nan, -1, nan, -2])
     assert scores.parts["only_fives"] == exactly([nan, nan, -1, nan, nan])
     assert scores.parts["answer"] == exactly([nan] * 5)
-    assert scores.correct == [True, True, False, False, False]
 
 
 def test_one_verdict_is_enough_and_a_problem_with_no_answer_gets_none_built_in():

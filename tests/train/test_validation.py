@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import drgrpo
 from drgrpo.audit.findings import audit
 from drgrpo.records.record import read_record
-from drgrpo.train.journal import Journal
+from drgrpo.rollout import Engine
 
 TRAIN = Path("results/python/train")
 BEST = {"train.keep_best": True}
@@ -27,6 +27,23 @@ def fit(tiny_model_folder):
         return drgrpo.fit(problems, rewards=rewards, validation=validation, **settings | changes)
 
     return call
+
+
+def say(monkeypatch, texts):
+    """Row n of every rollout reads texts[n]."""
+    generate, ended = Engine.generate, []
+
+    def noting(engine, *arguments, on_finished, **options):
+        def note(rows, part):
+            ended[:] = rows
+            on_finished(rows, part)
+
+        return generate(engine, *arguments, on_finished=note, **options)
+
+    monkeypatch.setattr(Engine, "generate", noting)
+    monkeypatch.setattr(
+        "drgrpo.episodes.task.completion_texts", lambda *_: [texts[n] for n in ended]
+    )
 
 
 def same_weights(*folders):
@@ -52,7 +69,7 @@ def test_each_function_is_averaged_over_the_problems_that_it_judges(fit):
 
 
 def test_accuracy_is_over_the_problems_that_have_an_answer(fit, monkeypatch):
-    monkeypatch.setattr("drgrpo.evaluate.sampling.completion_texts", lambda *_: ["7", "7", "7"])
+    say(monkeypatch, ["7", "7", "7"])
     problems = [{"question": "?", "answer": 7}, {"question": "?", "answer": 8}, {"question": "?"}]
     row = fit(problems[:1], [], problems, **{"reward.correct": 3}).metrics[0]
     assert (row["validation_accuracy"], row["validation_reward"]) == (0.5, 1.5)
@@ -61,10 +78,7 @@ def test_accuracy_is_over_the_problems_that_have_an_answer(fit, monkeypatch):
 @pytest.mark.parametrize(("grading", "share"), [("lenient", 2 / 3), ("strict", 1 / 3)])
 def test_pass_at_k_is_the_share_of_problems_with_a_right_sample(fit, monkeypatch, grading, share):
     samples = ["1", "#### 7", "7", "7", "1", "2", "7", "7"]
-    monkeypatch.setattr(
-        "drgrpo.evaluate.sampling.completion_texts",
-        lambda rollout, _: samples[: len(rollout.tokens)],
-    )
+    say(monkeypatch, samples)
     problems = [*[{"question": "?", "answer": 7}] * 3, {"question": "?"}]
     changes = {"steps": 0, "train.pass_at": 2, "reward.grading": grading}
     assert fit(problems[:1], [], problems, **changes).metrics[0]["validation_pass_at_k"] == share
@@ -124,11 +138,6 @@ def test_a_sample_shows_why_it_got_its_reward(fit):
     assert sample["rewards"] == {"answer": None, "half": 0.5}
 
 
-def test_a_sample_with_no_verdict_is_still_json():
-    Journal(TRAIN, None).add([], [{"step": 1, "reward": float("nan")}])
-    assert json.loads((TRAIN / "samples.jsonl").read_text())["reward"] is None
-
-
 def test_no_steps_leave_the_start_model_and_its_validation(tiny_run, tiny_model_folder):
     trained = tiny_run(steps=0)
     assert [row["step"] for row in trained.metrics] == [0]
@@ -164,7 +173,10 @@ def test_without_functions_the_best_is_the_last_of_the_most_accurate(fit, monkey
     accuracies = iter([0.2, 0.6, 0.6, 0.4])
     monkeypatch.setattr(
         "drgrpo.train.stage.validate",
-        lambda trainer, step: {"validation_accuracy": next(accuracies), "validation_reward": step},
+        lambda task, problems, step: {
+            "validation_accuracy": next(accuracies),
+            "validation_reward": step,
+        },
     )
     problems = [{"question": "?", "answer": 1}]
     fit(problems, [], problems, steps=3, **BEST, **{"train.validate_every": 1})

@@ -6,10 +6,11 @@ count of `tokens` and whether it `finished`, and the `strict` and `lenient` grad
 `reward` and the unweighted `rewards`, and pass@k adds the `samples`.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
+from drgrpo.config.reward import RewardConfig
+from drgrpo.episodes.episode import Episode
 from drgrpo.errors import UserError
 from drgrpo.evaluate import first_grader
 from drgrpo.rewards import checkers
@@ -17,6 +18,14 @@ from drgrpo.rewards import checkers
 FORMAT = 1
 GRADERS = {1: first_grader, checkers.GRADER: checkers}
 Row = Mapping[str, Any]
+
+
+def as_row(index: int, episode: Episode, config: RewardConfig) -> dict[str, Any]:
+    row = {"format": FORMAT, "index": index} | episode.transcript() | {"tokens": episode.tokens}
+    row |= {"grader": checkers.GRADER, "marker": config.marker, "checker": config.checker}
+    row |= episode.rewards() if config.functions else {}
+    row["strict"], row["lenient"] = regrade(row) if is_graded(row) else (None, None)
+    return row
 
 
 def regrade(row: Row) -> tuple[bool, bool]:
@@ -42,11 +51,6 @@ def reward_values(row: Row) -> dict[str, float | None]:
     if "rewards" not in row:
         return {}
     return {"reward": row["reward"]} | {f"reward/{k}": v for k, v in row["rewards"].items()}
-
-
-def verdict(reward: float | None) -> float | None:
-    """JSON has no NaN."""
-    return reward if reward is not None and math.isfinite(reward) else None
 
 
 def _grader(row: Row) -> Any:

@@ -10,14 +10,14 @@ import torch
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split
+from drgrpo.episodes.task import Draw, Task
 from drgrpo.errors import UserError
-from drgrpo.evaluate.sampling import answer, sample
+from drgrpo.evaluate.rows import as_row
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.rewards.checkers import require_checker
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine
 from drgrpo.rollout.backend import compute_dtype
@@ -30,8 +30,7 @@ GSM8K_TEST_HASH = "2e8e4740ebe52e1fdb27c07f75b2957e7bbb4cfe5c73072da7398fd7353e2
 
 def evaluate(config: Config, folder: Path) -> Outcome:
     problems = load_split(config, "test")
-    require_checker(config.reward.checker)
-    rewards = Rewards(config.reward) if config.reward.functions else None
+    rewards = Rewards(config.reward)
     trained = config.folder("train") / "model"
     if not trained.is_dir():
         raise UserError(f"{trained} is missing: run train first, with the same `run`")
@@ -44,12 +43,13 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     engine = Engine(
         model, vocab_size=len(tokenizer), eos_ids=stops, kernels=config.kernels, _decoder=decoder
     )
+    task = Task(config, engine, tokenizer, rewards)
     log.info("Answering %d test problems before training", len(problems))
-    before = after = _answer(engine, tokenizer, problems, config, rewards)
+    before = after = _answer(task, problems)
     if config.steps:
         _load_weights(decoder, trained)
         log.info("Answering them after training")
-        after = _answer(engine, tokenizer, problems, config, rewards)
+        after = _answer(task, problems)
     for name, rows in (("before", before), ("after", after)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -81,16 +81,13 @@ def _load_weights(decoder: Decoder, folder: Path) -> None:
         raise UserError(f"{folder} was trained from another `model`: run train again") from None
 
 
-def _answer(
-    engine: Engine, tokenizer: Any, problems: list[Problem], config: Config, rewards: Rewards | None
-) -> list[dict[str, Any]]:
-    settings = config.evaluation
+def _answer(task: Task, problems: list[Problem]) -> list[dict[str, Any]]:
+    config, settings = task.config, task.config.evaluation
     # Both models are judged as at the last step, or a reward's own schedule would pass for a gain.
-    cap, step = settings.max_new_tokens, config.steps
-    rows = answer(engine, tokenizer, problems, config, cap, rewards, step)
-    if settings.pass_at and any(problem.answer for problem in problems):
-        count, temperature = max(settings.pass_at), settings.pass_at_temperature
-        sampled = sample(engine, tokenizer, problems, config, count, cap, temperature)
-        for row, samples in zip(rows, sampled, strict=True):
-            row |= {"pass_at": list(settings.pass_at), "samples": samples}
+    episodes = task.answer(problems, settings.max_new_tokens, config.steps)
+    rows = [as_row(index, episode, config.reward) for index, episode in enumerate(episodes)]
+    if (ks := list(settings.pass_at)) and any(each.right is not None for each in episodes):
+        draw = Draw(max(ks), settings.max_new_tokens, settings.pass_at_temperature, config.seed)
+        for row, group in zip(rows, task.sample(problems, draw), strict=True):
+            row |= {"pass_at": ks, "samples": [episode.completion for episode in group]}
     return rows

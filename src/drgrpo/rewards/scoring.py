@@ -31,7 +31,7 @@ class Scores:
 
     total: list[float]
     parts: dict[str, list[float]]
-    correct: list[bool]
+    logged: dict[str, float]  # the means of what the functions gave to log_metric
 
 
 class Rewards:
@@ -61,29 +61,28 @@ class Rewards:
         completion_ids: Sequence[Sequence[int]],
         finished: Sequence[bool],
         *,
-        step: int = 0,
+        step: int | None = 0,
         steps: int = 0,
-        graded: Sequence[tuple[bool, float]] | None = None,
+        right: Sequence[bool | None] | None = None,
     ) -> Scores:
         """Every list has one entry per completion. `step` counts the updates made so far.
 
-        `graded` is what `built_in` gives, for a caller who has it already.
+        With None for it, the user's functions are left out. `right` is what `grade` gives, for a
+        caller who has it already.
         """
         cut_off = self.config.cut_off
         counted = [bool(ended) or cut_off is None for ended in finished]
-        answers = (problem.answer for problem in problems)
-        graded = graded or list(map(self.built_in, completions, answers, finished))
-        parts = {BUILT_IN: [reward for _, reward in graded]}
+        right = right or list(map(self.grade, completions, (each.answer for each in problems)))
+        parts = {BUILT_IN: list(map(self._built_in, completions, right, counted))}
         weights = [1.0]
 
         self._warn_of_typed_answers(problems)
-        batch = Batch(problems, prompts, completions, completion_ids, step, steps)
-        for name, function in self.functions.items():
+        batch = Batch(problems, prompts, completions, completion_ids, step or 0, steps)
+        for name, function in self.functions.items() if step is not None else ():
             parts[name] = function(batch)
             weights.append(function.weight)
         total = [_weighted_sum(row, weights) for row in zip(*parts.values(), strict=True)]
-        for name, values in batch.metrics.items():
-            parts[f"{name}_logged" if name in parts else name] = [fmean(values)] * len(total)
+        logged = {f"{k}_logged" if k in parts else k: fmean(v) for k, v in batch.metrics.items()}
 
         if cut_off is not None and not all(counted):
             total = [r if counts else cut_off for r, counts in zip(total, counted, strict=True)]
@@ -93,22 +92,20 @@ class Rewards:
                     "rambling pays: lower reward.cut_off, or set it to null",
                     cut_off,
                 )
-        return Scores(total, parts, [correct for correct, _ in graded])
+        return Scores(total, parts, logged)
 
-    def built_in(self, completion: str, answer: str, finished: bool = True) -> tuple[bool, float]:
-        """Whether a completion is right, and its built-in reward: NaN where that does not apply."""
+    def grade(self, completion: str, answer: str) -> bool | None:
+        """Whether a completion is right, by reward.grading. None is no grade."""
+        return is_right(completion, answer, self.config.checker, self.marker) if answer else None
+
+    def _built_in(self, completion: str, right: bool | None, counted: bool) -> float:
         config = self.config
-        completion = completion if finished or config.cut_off is None else ""
-        if not answer:
-            return False, math.nan
-        right = is_right(completion, answer, config.checker, self.marker)
-        if not (config.correct or config.wrong_number):
-            return right, math.nan
+        if right is None or not (config.correct or config.wrong_number):
+            return math.nan
         if right:
-            return True, config.correct
-        if config.wrong_number and find_number(completion, self.marker) is not None:
-            return False, config.wrong_number
-        return False, 0.0
+            return config.correct * counted
+        gave_one = config.wrong_number and find_number(completion, self.marker) is not None
+        return config.wrong_number if gave_one and counted else 0.0
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Warns, before any training, of problems that cannot be rewarded as the user expects."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo import ranks
-from drgrpo.evaluate.rows import verdict
 from drgrpo.records.outcome import Tracker
 from drgrpo.train.checkpoints import write_failure
 
@@ -32,7 +31,6 @@ class Journal:
     def add(self, metrics: list[Row], samples: list[Row]) -> None:
         # JSON has no NaN or infinity.
         metrics = [{key: row[key] for key in row if math.isfinite(row[key])} for row in metrics]
-        samples = [row | {"reward": verdict(row["reward"])} for row in samples]
         self.metrics += metrics
         self.samples += samples
         self._write("metrics", metrics, "a")

@@ -12,7 +12,8 @@ from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts
-from drgrpo.episodes.grading import Graded, Grading
+from drgrpo.episodes.episode import Episode
+from drgrpo.episodes.task import Draw, Task
 from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
 from drgrpo.rewards.scoring import Rewards
@@ -56,50 +57,38 @@ class Trainer:
             eos_ids=eos_ids(self.model, self.tokenizer),
             kernels=config.kernels,
         )
+        self.task = Task(config, self.engine, self.tokenizer, self.rewards)
         revisits = int(config.rollout.revisit * config.rollout.prompts)
         self.order = Order(len(problems), config.seed, revisits)
 
-    def step(self, step: int) -> tuple[dict[str, float], list[Graded]]:
-        """One step, counted from 1. Returns its metrics and every rank's graded completions."""
-        settings = self.config.rollout
-        started = time.perf_counter()
+    def step(self, step: int) -> tuple[dict[str, float], list[Episode]]:
+        """One step, counted from 1. Returns its metrics and every rank's episodes."""
+        config, started = self.config, time.perf_counter()
 
-        chosen = self.order.take(settings.prompts)
+        chosen = self.order.take(config.rollout.prompts)
         mine = ranks.share(chosen)
-        prompts = [self.prompts[index] for index in mine]
-        grading = Grading(
-            [self.problems[i] for i in mine], self.rewards, self.tokenizer, self.config
-        )
+        problems, prompts = [self.problems[i] for i in mine], [self.prompts[i] for i in mine]
 
-        rollout = self.engine.generate(
-            prompts,
-            settings.group_size,
-            settings.max_new_tokens,
-            settings.temperature,
-            _step_seed(self.config.seed, step),
-            top_k=settings.top_k,
-            top_p=settings.top_p,
-            first_row=ranks.index() * len(mine) * settings.group_size,
-            on_finished=grading.read,
-        )
-        rolled_out = time.perf_counter()
+        episodes, rollout, seconds = self.task.play(problems, prompts, self._draw(step), step - 1)
+        rewards = torch.tensor([episode.reward for episode in episodes]).view(len(mine), -1)
 
-        graded = grading.finish(step)
-        rewards = torch.tensor([row.reward for row in graded]).view(len(mine), -1)
-        rewarded = time.perf_counter()
+        rollout, rewards = keep_extremes(rollout, rewards, config.update.extremes)
+        with memory_explained(config, self.updater.micro_batch_tokens):
+            learned = self.updater.step(prompts, rollout, rewards)
 
-        rollout, rewards = keep_extremes(rollout, rewards, self.config.update.extremes)
-        with memory_explained(self.config, self.updater.micro_batch_tokens):
-            metrics = self.updater.step(prompts, rollout, rewards)
-
-        graded = ranks.gather(graded)
-        mixed = mixed_groups(graded, settings.group_size)
+        episodes = ranks.gather(episodes)
+        mixed = mixed_groups(episodes, config.rollout.group_size)
         self.order.note(chosen, mixed)
-        metrics |= {
-            "seconds_rollout": rolled_out - started,
-            "seconds_reward": rewarded - rolled_out,
-        }
-        return summarise(graded, mixed, time.perf_counter() - started) | metrics, graded
+        metrics = summarise(episodes, mixed, time.perf_counter() - started, config.reward)
+        return metrics | learned | seconds, episodes
+
+    def _draw(self, step: int) -> Draw:
+        settings = self.config.rollout
+        return Draw(
+            **settings.model_dump(include={*Draw._fields}),
+            seed=_step_seed(self.config.seed, step),
+            first_row=ranks.index() * settings.prompts // ranks.count() * settings.group_size,
+        )
 
 
 def _step_seed(seed: int, step: int) -> int:

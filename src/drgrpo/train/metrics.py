@@ -1,56 +1,43 @@
-"""What a step's completions say about the run."""
+"""What a step's episodes say about the run."""
 
 import math
-from collections.abc import Iterable, Sequence
-from statistics import fmean
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from drgrpo.episodes.grading import Graded
-from drgrpo.evaluate.rows import verdict
+from drgrpo.config.reward import RewardConfig
+from drgrpo.episodes.episode import Episode, means
 
 SAMPLES = 8
 
 
-def mixed_groups(rows: Sequence[Graded], group_size: int) -> list[bool]:
-    return [
-        len(set(_judged(row.reward for row in rows[start : start + group_size]))) > 1
-        for start in range(0, len(rows), group_size)
-    ]
+def mixed_groups(episodes: Sequence[Episode], group_size: int) -> list[bool]:
+    groups = (episodes[start : start + group_size] for start in range(0, len(episodes), group_size))
+    return [len({e.reward for e in group if not math.isnan(e.reward)}) > 1 for group in groups]
 
 
-def summarise(rows: Sequence[Graded], mixed: Sequence[bool], seconds: float) -> dict[str, float]:
+def summarise(
+    episodes: Sequence[Episode], mixed: Sequence[bool], seconds: float, config: RewardConfig
+) -> dict[str, float]:
     """Leaves out a mean over nothing, such as the length of right answers when there are none."""
-    columns: dict[str, Sequence[float]] = {
-        "reward": [row.reward for row in rows],
-        "accuracy": [row.correct for row in rows if row.answer],
-        "length_right": [row.tokens for row in rows if row.correct],
-        "length_wrong": [row.tokens for row in rows if not row.correct],
-        "cut_off_share": [not row.finished for row in rows],
-        "mixed_share": mixed,
-    }
-    for name in rows[0].parts:
-        columns[f"reward/{name}"] = [row.parts[name] for row in rows if name in row.parts]
-    metrics = {name: fmean(found) for name, column in columns.items() if (found := _judged(column))}
-    metrics["tokens_per_second"] = sum(row.tokens for row in rows) / seconds
+
+    def measure(episode: Episode) -> dict[str, float | None]:
+        correct = episode.right and (episode.finished or config.cut_off is None)
+        return {
+            "reward": episode.reward,
+            "accuracy": correct,
+            "length_right" if correct else "length_wrong": episode.tokens,
+            "cut_off_share": not episode.finished,
+        } | {f"reward/{name}": value for name, value in (episode.parts | episode.logged).items()}
+
+    metrics = means(map(measure, episodes)) | {"mixed_share": sum(mixed) / len(mixed)}
+    metrics["tokens_per_second"] = sum(episode.tokens for episode in episodes) / seconds
     if torch.cuda.is_available():
         metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated() / 2**30
     return metrics
 
 
-def samples(rows: Sequence[Graded], group_size: int, step: int) -> list[dict[str, Any]]:
+def samples(episodes: Sequence[Episode], group_size: int, step: int) -> list[dict[str, Any]]:
     """The first completion of each of the first few groups: picked by place, never by merit."""
-    shown = ("question", "answer", "completion", "finished")
-    return [
-        {"step": step}
-        | {name: getattr(row, name) for name in shown}
-        | {"reward": verdict(row.reward), "rewards": {k: verdict(v) for k, v in row.parts.items()}}
-        | ({"messages": row.messages} if row.messages else {})
-        for row in rows[::group_size][:SAMPLES]
-    ]
-
-
-def _judged(values: Iterable[float]) -> list[float]:
-    """NaN is no verdict."""
-    return [value for value in values if not math.isnan(value)]
+    return [{"step": step} | e.transcript() | e.rewards() for e in episodes[::group_size][:SAMPLES]]

@@ -174,7 +174,7 @@ class Training:
 
     def _validate(self) -> dict[str, float]:
         started = time.monotonic()
-        metrics = validate(self.trainer, self.step)
+        metrics = validate(self.trainer.task, self.trainer.validation, self.step)
         self.validation_seconds = max(ranks.gather([time.monotonic() - started]))
         self.best.offer(metrics, self._place())
         return metrics
