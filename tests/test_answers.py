@@ -322,12 +322,63 @@ def test_no_text_raises(pieces):
     "piece",
     [
         *["9", "1,111", ",111", "#", "#### ", r"\boxed{", r"\frac{1", "answer is ", " ", "1e9"],
-        *[" 111", "how ", "1=", "#### 1. a\n", "#### 1\nwhat?", "^{a+"],
+        *[" 111", "how ", "1=", "#### 1. a\n", "#### 1\nwhat?", "^{a+", "$", "**", "{", "(A) "],
     ],
 )
 def test_huge_degenerate_text_is_wrong(piece):
     """At this length a quadratic pattern would never finish."""
     text = "1" + piece * (100_000 // len(piece))
-    assert not is_correct(text, "7") and not is_correct(text, "seven")
+    assert not is_correct(text, "7") and not is_correct(text, "B")
     assert not is_correct(f"#### 2\n{text}?\n#### 3", "7")
     assert not mentions(text, "7")
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        # signs that are part of the text
+        (")", [")"], [") }", "{ )"]),
+        (") }", [") }", ")}", r") \}"], [")", ") } }"]),
+        ("} }", ["} }"], ["}", "{ }"]),
+        ("( { } )", ["({})"], ["( )"]),
+        ("ab }", ["ab}"], ["ab"]),
+        ("$", ["$", r"\$"], ["€", "%"]),
+        ("ab$", ["ab$"], ["ab"]),
+        ("ab**cd", ["ab ** cd"], ["abcd"]),
+        ("ab % cd", [r"ab \% cd"], ["ab cd"]),
+        # and signs that are markup
+        (r"$\text{Paris}$", ["Paris"], ["{Paris}"]),
+        ("**Paris**.", ["Paris", "`Paris`"], []),
+        ("Paris**", ["Paris"], []),
+        (r"x^{2}+\frac{a}{b}", ["x^2 + a/b"], []),
+        (r"\sqrt[3]{x}", [r"\sqrt[3]x"], []),
+        (r"\{a, b\}", ["{a,b}"], []),
+        (r"10\% or \$5 off", ["10 or 5 off"], []),
+        # options
+        ("(B)", ["B", "b", "(B)", "B)"], ["C"]),
+        ("B", ["(B)", r"\text{(B)}"], ["(C)"]),
+        ("B) 12 cm", ["B"], ["C", "A"]),
+        (r"\textbf{(B)}\ 12", ["B"], ["A"]),
+        ("**B.** Paris", ["B"], ["P"]),
+        ("Option B", ["B"], ["O"]),
+        ("(D) Both A and B", ["D"], ["A", "B"]),
+        ("(B), since it is even", ["B"], []),
+        ("(B) or (C)", [], ["B", "C"]),
+        ("B) 12 cm, or C", [], ["B", "C"]),
+        ("A) 1 B) 2 C) 3", [], ["A", "B", "C"]),
+        ("A. 1 B. 2", [], ["A", "B"]),
+        ("A car", [], ["A"]),
+        ("B.C.", [], ["B"]),
+        ("(x) + 1", [], ["x"]),
+    ],
+)
+@pytest.mark.parametrize("checker", ["auto", "math_verify"])
+def test_text_keeps_its_signs_and_an_option_its_letter(checker, answer, right, wrong):
+    for completion in (f"So:\n#### {answer}", f"<answer>{answer}</answer>", f"So:\n{answer}"):
+        matched = [each for each in right + wrong if is_right(completion, each, checker, None)]
+        assert matched == right
+
+
+def test_options_that_are_only_said_again_pick_none():
+    assert not is_correct("Which is it?\nA) 10 cm\n\nB) 12 cm", "B")
+    assert is_correct("A) 10 cm\nB) 12 cm\nThe answer is B) 12 cm", "B")

@@ -138,3 +138,12 @@ def test_a_row_that_names_no_grader_keeps_the_first_graders_verdict(completion, 
 def test_an_audit_needs_no_torch():
     code = "import sys, drgrpo.evaluate.scores, drgrpo.data; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "then"), [("#### )", ") }", True), ("#### (B)", "B", False)]
+)
+def test_a_row_of_the_second_grader_keeps_its_verdict(completion, answer, then):
+    row = {"completion": completion, "answer": answer}
+    assert regrade(row | {"grader": 2}) == (then, then)
+    assert regrade(row | {"grader": 3}) == (not then, not then)

@@ -46,33 +46,43 @@ def test_math_verify_compares_mathematics(completion, reference, lenient, strict
     assert is_right(completion, reference, "math_verify", "boxed") is strict
 
 
-@pytest.mark.parametrize(
-    ("answer", "settings", "advice"),
-    [
-        (["Paris", "paris"], {}, "reward.functions"),
-        ([4], {}, "reward.functions"),
-        ({"value": 4}, {"checker": "math_verify"}, "reward.functions"),
-        ("a line\nand another", {}, "dataset.answer_column"),
-        ("long " * 60, {}, "dataset.answer_column"),
-        (r"\frac{\sqrt{2}}{2}", {}, "set reward.checker to math_verify"),
-        (r"\frac{\sqrt{2}}{2}", {"checker": "math_verify"}, None),
-        ("[0, 1]", {"checker": "math_verify"}, None),
-        (["Paris"], {"correct": 0}, None),
-        ("Paris", {}, None),
-        ("7 (apples)", {"grading": "strict", "marker": "boxed"}, None),
-        ("", {}, None),
-    ],
-)
-def test_references_that_cannot_be_matched_are_counted_with_advice(
-    answer, settings, advice, caplog
-):
-    if "checker" in settings:
-        pytest.importorskip("math_verify")
+def check(answer, **settings):
     problems = [Problem("a", answer), Problem("b", 4), Problem("c", answer)]
     Rewards(RewardConfig(**settings)).check(problems)
-    assert [m.startswith("2 of 3") and advice in m for m in caplog.messages] == [True] * bool(
-        advice
-    )
+
+
+@pytest.mark.parametrize(
+    "answer", ["2x+1", "2x - 1", "1-x", r"\frac{x}{2}", r"\sqrt2", "x^2", "(a-b)(c-d)", "3(n-1)"]
+)
+def test_formulas_stop_training_until_a_checker_is_chosen(answer, caplog):
+    with pytest.raises(UserError, match=r"2 of 3 answers.* formulas: set reward\.checker=math_v"):
+        check(answer)
+    for settings in ({"checker": "builtin"}, {"checker": "math_verify"}, {"correct": 0}):
+        check(answer, **settings)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    "answer", [["Paris", "paris"], [4], {"a": 4}, "a line\nmore", "long " * 60]
+)
+def test_references_that_cannot_be_matched_stop_training_by_default(answer, caplog):
+    with pytest.raises(UserError, match=r"2 of 3 answers.*dataset\.answer_column"):
+        check(answer)
+    check(answer, correct=0)
+    check(answer, checker="builtin")
+    assert [message.startswith("2 of 3") for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *["Paris", "", "x-ray", "C++", "B-52", "(B)", r"\text{east}", r"\frac12", "7 (apples)"],
+        *["2020-03-04", "} }", "[ ] )", "and/or", "[0, 1]"],
+    ],
+)
+def test_other_references_need_no_checker(answer, caplog):
+    check(answer, grading="strict")
+    assert caplog.messages == []
 
 
 def test_a_missing_checker_names_its_extra_before_any_work(monkeypatch):

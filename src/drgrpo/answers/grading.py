@@ -4,8 +4,9 @@ import re
 from fractions import Fraction
 from functools import lru_cache
 
+from drgrpo.answers.choices import as_letter, picked_letter
 from drgrpo.answers.markers import Marker, final_answer, marked, marked_text
-from drgrpo.answers.notation import folded
+from drgrpo.answers.notation import folded, spelling
 from drgrpo.answers.numbers import (
     as_quantity,
     every_number,
@@ -44,12 +45,25 @@ def stated(completion: str, marker: Marker | None) -> tuple[Fraction | None, str
 def matches(completion: str, reference: str, marker: Marker | None) -> bool:
     text, number, unit = read_reference(reference)
     if number is None:
-        last_line = "" if marker else completion.strip().rpartition("\n")[2]
-        return folded(marked_text(completion, marker) or last_line) == folded(text) != ""
+        return _matches_text(completion, text, marker)
     given, span = stated(completion, marker)
     if given is None or not same_number(given, number):
         return False
     return not unit or span is None or same_unit(span, unit)
+
+
+def _matches_text(completion: str, text: str, marker: Marker | None) -> bool:
+    above, given = "", marked_text(completion, marker) or ""
+    if not (given or marker):
+        above, _, given = completion.strip().rpartition("\n")
+    if spelling(given) == spelling(text) != "":
+        return True
+    ends_a_list = picked_letter(above.rstrip().rpartition("\n")[2])  # the options, said again
+    return (
+        (letter := as_letter(text)) is not None
+        and picked_letter(given) == letter
+        and not ends_a_list
+    )
 
 
 def mentions(completion: str, reference: str) -> bool:

@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 from drgrpo.answers import Marker
 from drgrpo.config.section import Section
 
-Checker = Literal["builtin", "math_verify"]
+Checker = Literal["auto", "builtin", "math_verify"]
 
 
 class RewardFunction(Section):
@@ -48,7 +48,7 @@ class RewardConfig(Section):
     """`lenient` or `strict`: the grade that is rewarded and validated."""
     marker: Marker = "hashes"
     """The strict format: `hashes` (####), `boxed` or `tags` (<answer>)."""
-    checker: Checker = "builtin"
-    """`builtin`, or `math_verify` to compare formulas too."""
+    checker: Checker = "auto"
+    """`builtin`, or `math_verify` for formulas too. `auto` is `builtin` where that suffices."""
     functions: tuple[RewardFunction, ...] = ()
     """Each is `file.py:name`, or has `function`, `weight` (1) and `messages` (false)."""

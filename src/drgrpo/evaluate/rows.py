@@ -12,11 +12,11 @@ from typing import Any
 from drgrpo.config.reward import RewardConfig
 from drgrpo.episodes.episode import Episode
 from drgrpo.errors import UserError
-from drgrpo.evaluate import first_grader
+from drgrpo.evaluate import first_grader, second_grader
 from drgrpo.rewards import checkers
 
 FORMAT = 1
-GRADERS = {1: first_grader, checkers.GRADER: checkers}
+GRADERS = {1: first_grader, 2: second_grader, checkers.GRADER: checkers}
 Row = Mapping[str, Any]
 
 

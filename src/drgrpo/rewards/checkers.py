@@ -6,19 +6,27 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from drgrpo.answers import LONGEST_ANSWER, Marker, find_number, grading, marked_text
+from drgrpo.answers.notation import plain
 from drgrpo.config.reward import Checker, RewardConfig
 from drgrpo.data import Problem
+from drgrpo.errors import UserError
 from drgrpo.rewards import symbolic
 
 log = logging.getLogger(__name__)
 
 # Stored with each grade. A change to any verdict needs a new version, and evaluate/rows.py must
 # keep the old rules, or stored runs fail their audit.
-GRADER = 2
+GRADER = 3
 
 COLLECTION = re.compile(r"""[\[({]\s*['"{\[].*[\])}]|\[[^,]*\]""", re.DOTALL)
-MATHEMATICS = re.compile(r"\\[a-z]|[\^=√π]|\w ?[+*] ?\w")
-OWN_FUNCTION = "set dataset.answer_column to one short answer, or grade with reward.functions"
+MATHEMATICS = re.compile(
+    r"\\[a-z]|[\^=√π≤≥]|[\w)] ?[+*×·<>] ?[\w(]|\)[(/]|\b(?:\d+|[a-z])\("
+    r"|\b\d*[a-z] ?[-/] ?(?:\d*[a-z]|\d+)\b|\b\d+ ?[-/] ?\d*[a-z]\b"  # 2x-1, but not x-ray
+)
+OWN_FUNCTION = (
+    "set dataset.answer_column to one short answer, grade with reward.functions and "
+    "reward.correct=0, or set reward.checker=builtin to count them as wrong"
+)
 
 
 def is_right(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
@@ -46,8 +54,8 @@ def require_checker(checker: Checker) -> None:
         symbolic.math_verify()
 
 
-def warn_of_unmatchable(problems: Sequence[Problem], config: RewardConfig) -> None:
-    """Counts, by kind, the references that a right answer would not match."""
+def check_references(problems: Sequence[Problem], config: RewardConfig) -> None:
+    """Stops at references that a right answer would not match, unless the user chose a checker."""
     if not (config.correct or config.wrong_number):
         return
     references = Counter((p.answer, isinstance(p.original_answer, list | dict)) for p in problems)
@@ -56,7 +64,10 @@ def warn_of_unmatchable(problems: Sequence[Problem], config: RewardConfig) -> No
         if reference and (fault := _fault(reference, collection, config)):
             faulty[fault] += [reference] * count
     for fault, each in faulty.items():
-        log.warning("%d of %d answers, such as %.60r, %s", len(each), len(problems), each[0], fault)
+        message = f"{len(each)} of {len(problems)} answers, such as {each[0]!r:.60}, {fault}"
+        if config.checker == "auto":
+            raise UserError(f"{message}.")
+        log.warning("%s", message)
 
 
 def _fault(reference: str, collection: bool, config: RewardConfig) -> str | None:
@@ -74,8 +85,9 @@ def _fault(reference: str, collection: bool, config: RewardConfig) -> str | None
             f"can never be matched, as an answer is one line of up to {LONGEST_ANSWER} "
             f"characters: {OWN_FUNCTION}"
         )
-    if config.checker == "builtin" and number is None and MATHEMATICS.search(text):
+    if config.checker == "auto" and number is None and MATHEMATICS.search(plain(text)):
         return (
-            "are formulas, which match only as they are spelled: set reward.checker to math_verify"
+            "are formulas: set reward.checker=math_verify to compare their values, or "
+            "reward.checker=builtin to compare them as they are spelled"
         )
     return None

@@ -13,7 +13,7 @@ from drgrpo.config.reward import RewardConfig
 from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards.checkers import is_right, require_checker, warn_of_unmatchable
+from drgrpo.rewards.checkers import check_references, is_right, require_checker
 from drgrpo.rewards.functions import Batch, Prompt, UserReward
 from drgrpo.rewards.loading import source_of
 
@@ -109,7 +109,7 @@ class Rewards:
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Warns, before any training, of problems that cannot be rewarded as the user expects."""
-        warn_of_unmatchable(problems, self.config)
+        check_references(problems, self.config)
         self._warn_of_typed_answers(problems)
 
     def _warn_of_typed_answers(self, problems: Sequence[Problem]) -> None:

@@ -5,12 +5,13 @@ one number out of several.
 """
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from drgrpo.answers import LONGEST_ANSWER, Marker, as_number, marked_text
 from drgrpo.answers.grading import read_reference, stated
-from drgrpo.answers.notation import folded, plain
+from drgrpo.answers.notation import folded, plain, spelling
 from drgrpo.errors import UserError
 
 PLACES = 6  # Math-Verify's default
@@ -23,7 +24,9 @@ OPERATOR = re.compile(r"[+*/^]|\\cdot|\\times")
 SMALL = re.compile(r"\.(0+)|(?:e|10\^\{?)-(\d{1,3})")
 
 
-def equivalent(completion: str, reference: str, marker: Marker | None) -> bool:
+def equivalent(
+    completion: str, reference: str, marker: Marker | None, fold: Callable[[str], str] = spelling
+) -> bool:
     """For a completion that the built-in checker has found wrong."""
     expected, number, _ = read_reference(reference)
     given = marked_text(completion, marker)
@@ -39,7 +42,9 @@ def equivalent(completion: str, reference: str, marker: Marker | None) -> bool:
                 and _nearly(found, number, span or "", expected)
             )
     elif WORDS.fullmatch(folded(expected)) and not OPERATOR.search(plain(given or "")):
-        return {*folded(given or "").split(",")} == {*folded(expected).split(",")}
+        return {*fold(given or "").split(",")} == {*fold(expected).split(",")}
+    elif any(fold(x).count(fold("{")) != fold(x).count(fold("}")) for x in (expected, given or "")):
+        return False  # no LaTeX, and a stray brace would close the box that it is put in
     elif as_latex(expected) == expected and not DELIMITED.search(expected):
         return False  # prose, such as 4 July
     texts = as_latex(expected), completion if given is None else as_latex(given)
