@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ import yaml
 
 from drgrpo import cli, fit
 from drgrpo.config.load import load_config
+from drgrpo.records.provenance import VERSION
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_setting_is_explained_on_the_line_above_it(drgrpo, capsys):
 
 def test_the_version_needs_no_command(drgrpo, capsys):
     assert drgrpo("--version") == 0
-    assert capsys.readouterr().out == f"drgrpo {version('drgrpo')}\n"
+    assert capsys.readouterr().out == f"drgrpo {VERSION}\n"
 
 
 def test_fit_leaves_a_run_that_the_commands_and_wandb_know(

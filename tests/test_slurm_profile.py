@@ -1,18 +1,21 @@
 import re
 from pathlib import Path
 
-import yaml
+from project import ROOT, snakemake
 
-ROOT = Path(__file__).parents[1]
+from drgrpo.stages.table import STAGES
 
 
-def test_the_kind_of_card_is_asked_for_by_exactly_the_rules_that_use_one():
+def test_exactly_the_jobs_that_use_a_card_ask_for_its_kind_and_a_member_is_like_the_rest():
     """The Slurm plugin adds --gpus to any job with a gpu_model, even one that has no `gpu`."""
-    source = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))
-    rules = re.findall(r"^rule (\w+):\n((?:(?: .*)?\n)+)", source, re.MULTILINE)
     text = (ROOT / "profiles/slurm/config.yaml").read_text()
-    profile = yaml.safe_load(text.replace("# gpu_model:", "gpu_model:"))
-    asking = {name for name, given in profile["set-resources"].items() if "gpu_model" in given}
-    assert "train" in asking
-    assert asking == {name for name, body in rules if " gpu=" in body}
-    assert "gpu_model" not in profile["default-resources"]
+    Path("site").mkdir()
+    text = text.replace("# gpu_model:", "gpu_model:").replace("executor: slurm", "")
+    Path("site/config.yaml").write_text(text)
+    targets = ("reproduce", "compare_peers", "sweep")
+    output = snakemake("-n", *targets, "--profile", "site", "--config", "gpu=A100")
+    jobs = dict(re.findall(r"^rule (\w+):\n(?: .*\n)*? +resources: (.*)", output, re.MULTILINE))
+    asking = {name for name in jobs if "gpu_model=a100" in jobs[name]}
+    assert asking == {name for name in jobs if "gpu=1" in jobs[name]}
+    assert asking & {*STAGES} == {name for name in STAGES if "gpu" in STAGES[name].shaped_by}
+    assert "runtime=240" in jobs["train_other"]

@@ -1,18 +1,19 @@
-"""What users stored with the first release opens whole."""
+"""What users stored with each release opens whole."""
 
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from drgrpo.stages.remembered import with_remembered
-from project import TINY, contents, drgrpo, planned, snakemake, started, unpack_stored
+from project import TINY, contents, drgrpo, snakemake, started, unpack_stored
 from safetensors.torch import load_file
 
 import drgrpo as package
 from drgrpo.audit.export import export
 from drgrpo.audit.findings import audit
-from drgrpo.config.load import load_config, read_settings
+from drgrpo.config.load import read_settings
 from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
@@ -20,14 +21,18 @@ from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
 
 
-@pytest.fixture(autouse=True)
-def stored(monkeypatch):
+def only(release):
+    return pytest.mark.parametrize("stored", [release], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=["b91ca9c", "92c1667"])
+def stored(monkeypatch, request):
     monkeypatch.setattr("drgrpo.train.loop.default_device", lambda: torch.device("cpu"))
-    unpack_stored()
+    unpack_stored(request.param)
 
 
-def tiny(run):
-    return load_config(read_settings(Path("tiny.yaml")) | {"run": run, "gpu": None})
+def tiny(run, **more):
+    return resolve(read_settings(Path("tiny.yaml")) | {"run": run, "gpu": None} | more, True).config
 
 
 def assert_the_released_weights(run):
@@ -53,23 +58,63 @@ def test_a_run_and_its_export_open_and_pass_their_audit():
     assert "trained" in rows["python"]
 
 
-def test_a_run_with_only_stamps_is_finished():
-    before = contents("results/finished")
-    assert planned(*TINY, "--config", "run=finished") == set()
-    assert planned("train", *TINY, "--config", "preset=gpu") == set(), "its defaults have changed"
-    (Path("results/finished/prepare_data/train.jsonl")).touch()  # as a copy of the folder might
-    assert started(snakemake("--config", "run=finished")) == []
-    assert contents("results/finished") == before
+def test_a_run_stays_finished_however_it_is_named():
+    Path("sums.csv").write_bytes(Path("problems.csv").read_bytes())
+    for config in (
+        resolve({"run": "finished", "gpu": None}).config,
+        tiny("finished"),
+        tiny("finished", model="model/", data="sums.csv"),
+    ):
+        assert not [s for s in STAGES if config.folder(s).exists() and changes(config, s)]
+    assert changes(tiny("gpu", preset="gpu"), "train") == []
 
 
+def test_a_report_is_made_again_and_nothing_else():
+    before = contents("results/finished/train")
+    Path("results/finished/prepare_data/record.json").touch()  # as a copy of the folder might
+    shutil.rmtree("results/finished/report")
+    assert started(snakemake(*TINY, "--config", "run=finished")) == ["report"]
+    assert contents("results/finished/train") == before
+    assert audit("results/finished") == []
+    assert changes(resolve({"run": "finished", "gpu": None}).config, "evaluate") == []
+
+
+@only("92c1667")
+def test_what_differed_from_its_preset_counts_as_given():
+    given = resolve({"run": "lora"}).given
+    assert {"steps", "update.lora_rank", "update.learning_rate"} <= given
+    assert not {"prompt.template", "reward.checker", "rollout.temperature"} & given
+    assert (
+        changes(resolve(read_settings(Path("results/lora/config.yaml")), True).config, "train")
+        == []
+    )
+
+
+@only("92c1667")
+def test_an_adapter_audits_and_its_checkpoint_resumes(monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "1")  # a step that the checkpoint holds already
+    run_stage(tiny("lora-stopped", **{"update.lora_rank": 2}), "train")
+    assert audit("results/lora") == audit("results/lora-stopped") == []
+
+
+@only("92c1667")
+def test_a_stopped_fit_resumes(monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "1")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    runpy.run_path("stopped_fit.py")
+    assert audit("results/python-stopped") == []
+
+
+@only("b91ca9c")
 def test_an_unfinished_run_keeps_the_recipe_that_it_began_with():
     shutil.rmtree("results/gpu/train")
     for given in ({"run": "gpu"}, read_settings(Path("tiny.yaml")) | {"preset": "gpu"}):
-        update = load_config(with_remembered(given)).update
+        update = resolve(given).config.update
         assert (update.extremes, update.entropy_bonus, update.warmup_steps) == (None, 0, 0)
 
 
-def test_a_stamped_run_still_notices_an_edit_to_the_users_files():
+def test_a_run_still_notices_an_edit_to_the_users_files():
     assert changes(tiny("finished"), "train") == []
     Path("mine.py").write_text(Path("mine.py").read_text().replace("100", "50"))
     assert changes(tiny("finished"), "train") == ["the rewards' files"]
@@ -77,7 +122,7 @@ def test_a_stamped_run_still_notices_an_edit_to_the_users_files():
 
 def test_the_same_settings_give_the_same_weights():
     for stage in ("prepare_data", "train"):
-        run_stage(tiny("new"), stage)
+        run_stage(tiny("finished").model_copy(update={"run": "new"}), stage)
     assert_the_released_weights("new")
 
 
@@ -88,6 +133,7 @@ def test_a_checkpoint_resumes(monkeypatch):
     assert audit("results/stopped") == []
 
 
+@only("b91ca9c")
 def test_a_checkpoint_resumes_although_its_prompts_are_now_split_otherwise(monkeypatch):
     monkeypatch.setattr(
         "drgrpo.train.loop.encode_prompts",
@@ -98,7 +144,7 @@ def test_a_checkpoint_resumes_although_its_prompts_are_now_split_otherwise(monke
     assert "Resuming from" in Path("results/stopped/logs/train.log").read_text()
 
 
-def test_fit_keeps_a_model_that_has_no_record():
+def test_fit_keeps_the_earlier_model():
     before = contents("results/python")
     shutil.rmtree("results/finished")
     package.fit([{"question": "?", "answer": 2}], model="model", steps=1, seed=1)

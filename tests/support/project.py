@@ -42,7 +42,7 @@ def drgrpo(*words, **options):
 def planned(*words, **options):
     """The stages that Snakemake would run."""
     output = snakemake("--dry-run", *words, **options)
-    return set(re.findall(r"^rule (\w+):", output, re.MULTILINE)) - {"reproduce"}
+    return set(re.findall(r"^rule (\w+?)(?:_other)?:", output, re.MULTILINE)) - {"reproduce"}
 
 
 def started(output):
@@ -67,7 +67,7 @@ def unpack_stored(release="b91ca9c"):
 
 
 def copy_checkout(target):
-    for name in ("src", "kernels", "workflow"):
+    for name in ("src", "kernels", "workflow", "profiles"):
         shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Snakefile", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, target)

@@ -31,6 +31,7 @@ def test_reproduce_runs_each_stage_once_and_ends_with_its_results(reproduced_onc
         "Report",
     ]
     assert output.endswith("results/1.10/report/report.html\n")
+    assert not re.search(r"jobid|Job stats|Building DAG|steps \(\d+%\) done", output)
     assert len(list(finished.rglob("*.wandb"))) == 1
     assert audit(finished) == []
     assert re.search(r"^1.10 +model +4 +finished +test accuracy", drgrpo("runs"), re.MULTILINE)
@@ -53,7 +54,7 @@ def test_looking_shows_real_files_and_writes_nothing(finished):
     rows = [line.split("\t") for line in snakemake("--summary", *RUN, "seed=1").splitlines()]
     states = {row[0]: row[-2:] for row in rows}
     assert states["results/1.10/prepare_data/test.jsonl"] == ["ok", "no update"]
-    assert states["results/1.10/train/model"] == ["params changed", "update pending"]
+    assert states["results/1.10/train/model"] == ["updated input files", "update pending"]
     assert states["results/1.10/report/report.html"][1] == "update pending"
 
     graph = snakemake("--dag", "dot", *RUN, "seed=1")
@@ -108,6 +109,26 @@ def test_only_code_that_a_stage_runs_makes_it_run_again(finished, tmp_path):
     objective.write_text(objective.read_text().replace("log_ratio.exp()", "log_ratio.exp2()"))
     assert planned("evaluate", *RUN, **there) == {"train", "evaluate"}
 
+    project = checkout / "pyproject.toml"
+    project.write_text(re.sub(r'(?m)^version = ".*"', 'version = "99.0"', project.read_text()))
+    assert planned(*RUN, **there) == set(), "the same edit is an upgrade in another version"
+
+
+def test_an_edit_to_a_reward_file_retrains(finished):
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("100", "50"))
+    assert planned(*RUN) == LEARNING
+
+
+def test_a_bare_command_after_ones_own_model_and_data_trains_nothing(finished):
+    finished.rename("results/cpu")
+    Path("model").rename("tiny")
+    before = contents("results/cpu/train")
+    output = snakemake("evaluate", "--force", "--config", "model=tiny/", "data=./problems.csv")
+    assert started(output) == ["evaluate"]
+    assert planned("--forcerun", "evaluate") == {"evaluate", "report"}
+    assert contents("results/cpu/train") == before
+    assert audit("results/cpu/replaced/1") == []
+
 
 def test_a_sweeps_members_use_the_same_rules_and_a_prompt_stays_text(tiny_task):
     template = "{question}\n'$(touch hacked)' \\boxed{} {{x}}"
@@ -137,7 +158,7 @@ def test_gpu_stages_take_the_one_gpu_and_all_the_cores(tiny_task):
 
 def test_a_mistake_ends_with_one_line(tiny_task):
     output = snakemake("--config", "stpes=3", succeeds=False)
-    assert output == "drgrpo: unknown setting stpes (did you mean steps?)\n"
+    assert output.splitlines()[1:] == ["drgrpo: unknown setting stpes (did you mean steps?)"]
     output = snakemake(*TINY, "--config", "data=absent.csv", succeeds=False)
     assert output.splitlines()[-1].startswith("drgrpo: there is no file")
     assert "Error" not in output

@@ -8,8 +8,7 @@ from drgrpo.audit.manifest import MANIFEST, Manifest
 from drgrpo.records.record import RECORD, STAGE_ORDER, Record
 from drgrpo.report.headline import HEADLINE
 
-NO_RESULTS = ("config.yaml", "logs", "wandb", "checkpoints", "rungs")
-STAMP = ".done-"  # the first release left one in each stage's folder
+NO_RESULTS = ("config.yaml", "logs", "wandb", "checkpoints")
 
 
 def check_unlisted(
@@ -24,7 +23,7 @@ def check_unlisted(
     for name in _unlisted(run_folder, listed, folders):
         path = run_folder / name
         if name in NO_RESULTS or path.name.startswith(".") or path.suffix == ".log":
-            aside.append(f"*/{STAMP}*" if path.name.startswith(STAMP) else name)
+            aside.append(name)
         elif name in manifest.included or (name in STAGE_ORDER and os.path.lexists(path / RECORD)):
             continue  # audited as an export, or at fault for its record already
         elif name == "replaced":
@@ -38,7 +37,6 @@ def check_unlisted(
         else:
             notes.append(f"{name} is in no record, and was not checked")
     if aside:
-        aside = list(dict.fromkeys(aside))
         notes.append(f"Logs, hidden and working files were not checked: {some(aside, 12)}")
     return faults, notes
 
@@ -49,7 +47,7 @@ def missing_record(folder: Path) -> str | None:
         # Training writes its model last. Until then it is only unfinished, and can resume.
         if not (folder / "model").exists():
             return None
-        causes = "it was deleted, or the first release's fit() left none"
+        causes = "it was deleted, or never written"
     elif any(folder.glob("[!.]*")):
         causes = "it was deleted, or the stage did not finish"
     else:

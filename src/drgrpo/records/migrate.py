@@ -54,7 +54,7 @@ def run_state(run_folder: Path, in_file: dict[str, Any]) -> dict[str, Any] | Non
     logged = [s for s, log in logs.items() if log.exists() and b": finished in" in log.read_bytes()]
     return {
         "resolved": values,
-        "given": [name for name in values if values[name] != usual[name]],
+        "given": [name for name in values if values[name] != usual.get(name)],
         "finished": sorted({*logged, *(record.stage for record in records)}),
     }
 
@@ -90,6 +90,9 @@ def recorded_inputs(folder: Path, now: Inputs, config: Config) -> Inputs | None:
         files = FILES[name](config)
         files = sorted(files) if files[0].suffix == ".py" else files
         ours = _of_named_files(files, verbatim=not record.fingerprints)
+        if name == "the data's files" and Path(config.data).is_file():  # perhaps since renamed
+            named = Path(record.config["data"]).name, fingerprint.of_file(files[0])
+            ours = ours if ours == stored.get(name) else fingerprint.of_value([named])
         fingerprints[name] = now.fingerprints[name] if ours == stored.get(name) else OTHER
     read = record.inputs | record.outside_inputs
     for name, value in record.inputs.items():  # they named a stage's record, and not its files

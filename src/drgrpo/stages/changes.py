@@ -42,7 +42,10 @@ def changes(config: Config, stage: str) -> list[str]:
     """The names of what differs from the run's result."""
     now = inputs_of(config, stage)
     then = recorded_inputs(config.folder(stage), now, config)
-    return now.differences(then) if then else [RESULTS]
+    if then is None:
+        return [RESULTS]
+    passed_to_fit = {*then.fingerprints, *then.closed_over} - FILES.keys()  # no command has them
+    return now.differences(then, free=passed_to_fit)
 
 
 def shaping(stage: str, settings: Mapping[str, Any]) -> dict[str, Any]:

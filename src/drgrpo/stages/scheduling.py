@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,10 @@ class Runs:
         return [file]
 
     def resources(self, stage: str, on_gpu: bool) -> dict[str, Any]:
-        """The values that a profile sets for a stage hold for both of its rules."""
+        """What a profile sets for a stage holds for both of its rules."""
         gpu = {"gpu": lambda wildcards: int(bool(self.of(wildcards).config.gpu))} if on_gpu else {}
         given = self._workflow.resource_settings.overwrite_resources.get(stage, {})
-        return gpu | {name: it.value for name, it in given.items() if not it.is_evaluable()}
+        return gpu | {name: partial(_evaluated, resource) for name, resource in given.items()}
 
     def arguments(self, stage: str) -> Callable[[Any], list[str]]:
         """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""
@@ -93,3 +94,7 @@ class Runs:
             folders = {str(Path(*Path(os.path.relpath(each)).parts[:3])) for each in forced}
             os.environ[FORCED] = " ".join(["all"] if asked.forceall else folders)
         return {name.removesuffix("_other") for name in os.environ[FORCED].split()}
+
+
+def _evaluated(resource: Any, wildcards: Any, **job: Any) -> Any:
+    return resource.evaluate(wildcards, **job).value

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from drgrpo.config import Config
@@ -65,8 +66,8 @@ def remember(settings: Settings, stage: str) -> None:
 
 def _keeping_resolved(stored: Stored, given: dict[str, Any]) -> Config:
     """A value that was not given stays, unless it follows from one that has changed."""
-    fresh, usual = load_config(given), usual_with(given)
-    sources = {name: getattr(fresh, name) for name in (*SOURCES, "preset")}
+    usual = usual_with(given)
+    sources = {name: given.get(name, stored.values[name]) for name in (*SOURCES, "preset")}
     usual_before = usual_with(stored.given_values | sources)
     kept = {
         name: value
@@ -74,11 +75,16 @@ def _keeping_resolved(stored: Stored, given: dict[str, Any]) -> Config:
         if name not in stored.given_values and usual_before.get(name) == usual.get(name)
     }
     config = load_config(kept | given)
-    now = config.model_dump(mode="json")
-    renamed = [name for name in SOURCES if now[name] != stored.values[name]]
+    renamed = [
+        name for name in SOURCES if _place(getattr(config, name)) != _place(stored.values[name])
+    ]
     if config.preset != stored.values["preset"] or (renamed and _are_others(config, renamed)):
-        return fresh
+        return load_config(given)
     return config
+
+
+def _place(source: str) -> Path:
+    return Path(source).expanduser().resolve()
 
 
 def _are_others(config: Config, sources: Collection[str]) -> bool:

@@ -1,0 +1,3 @@
+from idle import idle
+
+__all__ = ["idle"]
