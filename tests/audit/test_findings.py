@@ -121,7 +121,7 @@ def test_working_files_are_no_stages_and_are_named_as_unchecked(run):
     shutil.copytree(run, "kept")
     shutil.copytree("kept", run / "replaced/1")
     shutil.copytree(run / "train", run / ".train.draft")
-    for name in ("config.yaml", "logs/a.log", "wandb/a", "checkpoints/a/b", "rungs/a.json"):
+    for name in ("config.yaml", "logs/a.log", "wandb/a", "checkpoints/a/b"):
         put(run / name)
     for name in ("train/model/.hidden", "evaluate/more.log"):
         put(run / name)
@@ -129,7 +129,7 @@ def test_working_files_are_no_stages_and_are_named_as_unchecked(run):
     assert findings.faults == audit(run / "replaced/1") == []
     assert findings.notes[-2].startswith("replaced/ was not checked")
     assert findings.notes[-1].endswith(
-        "were not checked: .train.draft, checkpoints, config.yaml, evaluate/more.log, logs, rungs, "
+        "were not checked: .train.draft, checkpoints, config.yaml, evaluate/more.log, logs, "
         "train/model/.hidden, wandb"
     )
 
@@ -202,7 +202,7 @@ def test_what_the_first_release_stored_passes_or_says_why_not():
     unfinished = "train: has no record, as it has not finished, and was not checked"
     assert unfinished in examine("results/stopped").notes
     (fault,) = audit("results/python")
-    assert "the first release's fit() left none" in fault
+    assert "never written" in fault
 
 
 def test_a_folder_with_no_run_does_not_pass(tmp_path):

@@ -19,6 +19,8 @@ from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
+from drgrpo.stages.settings import resolve
+from drgrpo.stages.table import STAGES
 
 
 def only(release):

@@ -36,9 +36,9 @@ class Stored(BaseModel):
         return {name: self.resolved[name] for name in self.given} | self.edits
 
     def write(self, run_folder: Path) -> None:
-        write_atomically(run_folder / STATE, self.model_dump_json(indent=1) + "\n")
         text = yaml.safe_dump(merge({}, self.values), sort_keys=False)
-        write_atomically(run_folder / SETTINGS, text)
+        write_atomically(run_folder / SETTINGS, text)  # first: after a kill, it counts as an edit
+        write_atomically(run_folder / STATE, self.model_dump_json(indent=1) + "\n")
 
 
 def read_stored(run_folder: Path) -> Stored | None:
@@ -50,7 +50,6 @@ def read_stored(run_folder: Path) -> Stored | None:
         return None
     stored = Stored.model_validate(state)
     # A setting that is newer than the run has its plain default, whatever a preset says.
-    newer = {name: value for name, value in DEFAULTS.items() if name != "gpu"}
-    stored.resolved = newer | stored.resolved
+    stored.resolved |= {k: v for k, v in DEFAULTS.items() if k not in (*stored.resolved, "gpu")}
     stored.edits = {k: v for k, v in in_file.items() if (k, v) not in stored.resolved.items()}
     return stored

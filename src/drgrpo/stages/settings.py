@@ -59,7 +59,7 @@ def remember(settings: Settings, stage: str) -> None:
         Stored(
             resolved=values | {name: before.resolved[name] for name in held},
             given=sorted(given - held | {*before.given} & held),
-            finished=sorted({*before.finished, *done}),
+            finished=done,
             edits={name: value for name, value in before.edits.items() if name in held},
         ).write(config.run_folder)
 
@@ -68,7 +68,8 @@ def _keeping_resolved(stored: Stored, given: dict[str, Any]) -> Config:
     """A value that was not given stays, unless it follows from one that has changed."""
     usual = usual_with(given)
     sources = {name: given.get(name, stored.values[name]) for name in (*SOURCES, "preset")}
-    usual_before = usual_with(stored.given_values | sources)
+    restated = {name: value for name, value in stored.values.items() if name in given}
+    usual_before = usual_with(stored.given_values | restated | sources)
     kept = {
         name: value
         for name, value in stored.values.items()
