@@ -1,23 +1,18 @@
 """Tracking with no key, checked by reading W&B's offline files back."""
 
 import json
-import os
-import signal
 import socket
 import subprocess
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import pytest
 
 from drgrpo.config import Config
 from drgrpo.records.record import STAGE_ORDER, read_record
-from drgrpo.tracking import process
-from drgrpo.tracking.client import explain
+from drgrpo.tracking.client import SETTINGS, explain
 from drgrpo.tracking.live import track
-from drgrpo.tracking.workspace import Workspace
+from drgrpo.tracking.workspace import group
 
 CORE = Path(find_spec("wandb").origin).with_name("bin") / "wandb-core"
 
@@ -48,13 +43,6 @@ class OfflineRun:
 
 def offline_runs(run):
     return [OfflineRun(file) for file in run.rglob("*.wandb")]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_whole_reproduction_is_one_run_that_shows_everything(run, stages, made_up, server, capfd):
@@ -114,35 +102,15 @@ def test_another_training_is_another_run_without_the_earlier_scores(run, stages)
     assert not [name for name in later.summary if name.startswith(("gain", "completions", "plots"))]
 
 
-def test_training_outlives_a_frozen_wandb_and_still_gets_its_run(run, stages, made_up, monkeypatch):
-    monkeypatch.setattr(process, "PATIENCE_SECONDS", 2)
-    with track(made_up.config, "train") as tracker:
-        tracker._request.patience_seconds = 20  # for the sender that takes over
-        stages.steps(tracker, 2)
-        wait_for(lambda: list(run.rglob("*.table.json")))
-        (sender,) = (c for c in psutil.Process().children() if "tracking" in "".join(c.cmdline()))
-        (core,) = sender.children()
-        core.suspend()
-        try:
-            for step in range(3, 50):  # more than any pipe holds
-                tracker.metrics(step, {"x" * 100_000: 0.5})
-            assert sender.status() != psutil.STATUS_ZOMBIE, "the steps waited for it"
-            tracker.finish(read_record(run / "train"))
-        finally:
-            core.kill()
-    (logged,) = offline_runs(run)
-    assert logged.curve == stages.curve
+def test_a_programs_own_run_is_left_alone(run, stages):
+    import wandb
 
-
-def test_a_rewards_forked_worker_does_not_hold_up_the_end(made_up):
-    with track(made_up.config, "train") as tracker:
-        tracker.metrics(0, {"validation_accuracy": 0.5})
-        if (worker := os.fork()) == 0:
-            time.sleep(100)
-            os._exit(0)
-    assert os.waitpid(worker, os.WNOHANG) == (0, 0)
-    os.kill(worker, signal.SIGKILL)
-    os.waitpid(worker, 0)
+    with wandb.init(mode="offline", dir="own", settings=SETTINGS | {"reinit": "default"}) as own:
+        stages.finish("train")
+        assert wandb.run is own
+        own.log({"step": 1, "reward": 7})
+    assert [logged.curve for logged in offline_runs(Path("own"))] == [[(1, 7)]]
+    assert [logged.curve for logged in offline_runs(run)] == [stages.curve]
 
 
 @pytest.mark.parametrize(
@@ -154,14 +122,16 @@ def test_a_rewards_forked_worker_does_not_hold_up_the_end(made_up):
         *((stage, "auto", {}) for stage in STAGE_ORDER[: STAGE_ORDER.index("train")]),
     ],
 )
-def test_a_stage_that_need_not_talk_to_wandb_starts_nothing(monkeypatch, stage, mode, variables):
-    started = []
-    monkeypatch.setattr("drgrpo.tracking.live.SenderProcess", started.append)
+def test_a_stage_that_need_not_talk_to_wandb_starts_nothing(
+    run, made_up, monkeypatch, caplog, stage, mode, variables
+):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with track(Config(wandb={"mode": mode}), stage) as tracker:
-        tracker.finish(None)
-    assert not started
+    with track(Config(run=made_up.config.run, wandb={"mode": mode}), stage) as tracker:
+        tracker.metrics(1, {"reward": 0.5})
+        tracker.finish(read_record(run / "train"))
+    assert not (run / "wandb").exists()
+    assert not caplog.messages
 
 
 def test_no_stage_imports_wandb(python):
@@ -172,8 +142,7 @@ def test_no_stage_imports_wandb(python):
 
 
 def test_two_runs_of_one_name_get_their_own_groups(tmp_path):
-    first, second = (Workspace(tmp_path / machine / "gpu") for machine in "ab")
-    assert first.group == Workspace(tmp_path / "a" / "gpu").group != second.group
+    assert group(tmp_path / "a/gpu") == group(tmp_path / "a/gpu") != group(tmp_path / "b/gpu")
 
 
 def test_an_error_that_quotes_the_key_is_logged_without_it(monkeypatch):

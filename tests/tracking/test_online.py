@@ -7,14 +7,14 @@ import time
 import pytest
 
 from drgrpo.records.record import read_record
-from drgrpo.tracking import process
+from drgrpo.tracking.client import SETTINGS
 from drgrpo.tracking.live import track
 from drgrpo.tracking.publish import upload
 
 pytestmark = pytest.mark.usefixtures("key")
 
 
-def test_later_stages_update_the_trainings_run(run, stages, made_up, server):
+def test_later_stages_update_the_trainings_run(run, stages, made_up, server, capfd):
     stages.finish("train")
     (id,) = server.runs
     assert {"report", "plots/ladder", "gain"} <= server.summaries[id].keys()
@@ -27,6 +27,7 @@ def test_later_stages_update_the_trainings_run(run, stages, made_up, server):
     assert all(row["after_lenient"] for row in server.table(id, "completions"))
     assert not {"report", "plots/ladder"} & server.summaries[id].keys()
     assert "samples" in server.summaries[id]
+    assert server.summaries[id]["step"] == 30
     provenance = json.loads(server.runs[id]["config"])["provenance"]["value"]
     assert provenance["evaluate"]["seal"] == read_record(run / "evaluate").seal
     assert "report" not in provenance
@@ -34,6 +35,7 @@ def test_later_stages_update_the_trainings_run(run, stages, made_up, server):
     assert kinds.count("model") == kinds.count("data") == 1
     assert upload(run) == []
     assert len(list(run.rglob("*.wandb"))) == 1
+    assert "Tried to log" not in capfd.readouterr().err
 
     earlier = json.dumps([server.history[id], server.summaries[id], server.runs[id]])
     stages.train_again()
@@ -63,23 +65,20 @@ def test_the_curve_is_live_and_a_resumed_training_carries_it_on(
     assert server.curve(id) == stages.curve
 
 
-@pytest.mark.parametrize(
-    ("refused", "status", "advice"),
-    [("Viewer", 401, "WANDB_API_KEY"), ("UpsertBucket", 403, "project and entity")],
-)
-def test_a_refused_stage_is_logged_offline(run, stages, server, caplog, refused, status, advice):
+@pytest.mark.parametrize(("refused", "status"), [("Viewer", 401), ("UpsertBucket", 403)])
+def test_a_refused_stage_is_logged_offline(run, stages, server, caplog, refused, status):
     server.refusal = lambda operation: status if operation == refused else None
     stages.finish("train")
 
-    (warning,) = caplog.messages
+    (warning,) = (r.message for r in caplog.records if r.name.startswith("drgrpo"))
     assert "W&B logs offline" in warning
-    assert advice in warning
+    assert "refused" in warning
     assert len(list(run.glob("wandb/offline-run-*/*.wandb"))) == 1
 
 
 @pytest.mark.usefixtures("trained_only")
 def test_a_server_that_falls_silent_holds_nothing_up_that_publish_cannot_send(
-    run, stages, server, caplog, monkeypatch
+    run, stages, made_up, server, caplog, monkeypatch
 ):
     over = threading.Event()
 
@@ -89,11 +88,18 @@ def test_a_server_that_falls_silent_holds_nothing_up_that_publish_cannot_send(
 
     server.refusal = fall_silent
     with monkeypatch.context() as patch:
-        patch.setattr(process, "PATIENCE_SECONDS", 1.5)
-        started = time.monotonic()
-        stages.interrupt(20)
+        for limit in ("init_timeout", "finish_timeout", "x_graphql_timeout_seconds"):
+            patch.setitem(SETTINGS, limit, 1.5)
+        patch.setitem(SETTINGS, "x_graphql_retry_wait_max_seconds", 0.1)
+        patch.setitem(SETTINGS, "x_file_transfer_retry_wait_max_seconds", 0.1)
+        patch.setattr("wandb.Api._HTTP_TIMEOUT", 1)
+        with track(made_up.config, "train") as tracker:
+            started = time.monotonic()
+            stages.steps(tracker)
+            assert time.monotonic() - started < 1
+            tracker.finish(read_record(run / "train"))
     assert time.monotonic() - started < 50
-    assert "no answer" in caplog.text
+    assert "W&B is not up to date" in caplog.text
     over.set()
 
     assert "train" in upload(run)

@@ -3,10 +3,19 @@
 import os
 from typing import Any
 
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it has no setting
+
 SETTINGS: dict[str, Any] = {
-    "reinit": "create_new",
+    "reinit": "create_new",  # a program that calls `fit` keeps its own run
     "silent": True,
     "symlink": False,
+    # Left alone, W&B waits out an outage for hours. The live curves still do, in the background.
+    "init_timeout": 20,
+    "finish_timeout": 60,
+    "finish_timeout_raises": True,
+    "x_graphql_timeout_seconds": 20,
+    "x_graphql_retry_max": 2,
+    "x_file_transfer_retry_max": 4,
     # The record already says what ran and where. W&B's own probes would add host and user names,
     # poll the GPU while it is in use, and ask the cloud's metadata service.
     "console": "off",

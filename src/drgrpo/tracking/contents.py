@@ -101,13 +101,14 @@ def _belonging(folder: Path) -> dict[str, Record]:
     if not records:
         raise UserError(f"{folder} holds no up-to-date result: run its stages again.")
     read = {entry for record in records.values() for entry in record.inputs.items()}
-    return {
-        stage: record
-        for stage, record in records.items()
-        if stage not in USED
-        or "train" not in records
-        or (f"{stage}/{RECORD}", sha256(folder / stage / RECORD)) in read
-    }
+
+    def was_read(stage: str) -> bool:
+        holds = records[stage].outputs | {RECORD: sha256(folder / stage / RECORD)}
+        named = {(name, value) for name, value in read if name.startswith(f"{stage}/")}
+        return bool(named) and named <= {(f"{stage}/{name}", holds[name]) for name in holds}
+
+    unread = [s for s in USED if {s, "train"} <= records.keys() and not was_read(s)]
+    return {stage: record for stage, record in records.items() if stage not in unread}
 
 
 def _side_by_side(before: Row, after: Row) -> Row:

@@ -2,81 +2,102 @@
 
 import logging
 import os
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from drgrpo.config import Config
 from drgrpo.config.tracking import destination
 from drgrpo.records.record import Record
-from drgrpo.tracking.process import Request, SenderProcess
+from drgrpo.tracking.client import explain, log_in
+from drgrpo.tracking.contents import Contents, Row, training_id
+
+if TYPE_CHECKING:
+    from drgrpo.tracking.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
 # These send all that the run's folder holds by then. No other stage starts W&B.
 SENDING_STAGES = ("train", "evaluate", "report", "sweep", "ablation")
+TABLE_EVERY_SECONDS = 60  # a table is sent whole each time
 
 
 class WandbTracker:
-    def __init__(self, request: Request | None) -> None:
-        self._request = request
-        self._sender = self._start()
-        self._sent = False
+    def __init__(self, config: Config, stage: str) -> None:
+        self._folder = config.folder(stage).parent.resolve()
+        self._settings = config.model_dump(mode="json")
+        modes = (config.wandb.mode, os.environ.get("WANDB_MODE"))
+        # In every stage, so that the first one refuses a name that W&B would.
+        self._place = {} if "disabled" in modes else destination(self._settings["wandb"])
+        self._on = self._place and stage in SENDING_STAGES and os.environ.get("RANK", "0") == "0"
+        self._offline = "offline" in modes
+        # No step waits for W&B. What fails in this thread, `finish` sends from the stage's files.
+        self._thread = ThreadPoolExecutor(1, "wandb")
+        self._run: TrainingRun | None = None
+        self._rows: list[Row] = []
+        self._tables: dict[str, list[Row]] = defaultdict(list)
+        self._unsent: dict[str, list[Row]] = {}
+        self._tables_due = 0.0
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        self._send("metrics", {**values, "step": step})
+        if self._on:
+            self._thread.submit(self._log, {**values, "step": step})
 
     def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._send("table", name, [{"step": step, **row} for row in rows])
+        if self._on:
+            self._tables[name] += [{"step": step, **row} for row in rows]
+            self._thread.submit(self._unsent.update, {name: list(self._tables[name])})
 
     def finish(self, record: Record) -> None:
         """Call it once the stage's files and `record` are in place: they are read from there."""
-        self._send("finish")
-        if self._sender is not None and self._sender.end() and not self._sender.got_to_finish:
-            # An outage ended it earlier, and may be over. The files hold all that it missed.
-            self._sender = self._start()
-            self._send("finish")
-        self.close()
+        self._thread.shutdown()
+        run, self._run = self._run, None
+        try:
+            if self._on:
+                contents = Contents(self._folder)
+                (run or self._open(contents.training, contents.config)).complete(contents)
+        except Exception as error:
+            log.warning("W&B is not up to date (%s). `publish` uploads it later.", explain(error))
 
     def close(self) -> None:
-        sender, self._sender = self._sender, None
-        if sender is not None and (fault := sender.end(wait=self._sent)) and self._sent:
-            _warn(fault)
+        """Marks a run whose stage never finished as failed."""
+        self._thread.shutdown()
+        if self._run:
+            with suppress(Exception):
+                self._run.run.finish(exit_code=1)
 
-    def _start(self) -> SenderProcess | None:
+    def _log(self, row: Row) -> None:
+        self._rows.append(row)
+        if row["step"] == 1:  # which tells one training from another
+            self._run = self._open(training_id(self._settings, self._rows), self._settings)
+        while self._run and self._rows:
+            tables = {}
+            if self._unsent and time.monotonic() >= self._tables_due:
+                tables = dict(self._unsent)
+                self._unsent.clear()
+                self._tables_due = time.monotonic() + TABLE_EVERY_SECONDS
+            self._run.log(self._rows.pop(0), tables)
+
+    def _open(self, training: str, config: Row) -> "TrainingRun":
+        from drgrpo.tracking.run import TrainingRun  # W&B takes a second to import
+
         try:
-            return SenderProcess(self._request) if self._request else None
-        except OSError as error:
-            _warn(f"could not start ({error})")
-            return None
-
-    def _send(self, *message: Any) -> None:
-        if self._sender is not None:
-            self._sender.send(message)
-            self._sent = True
+            if not self._offline and log_in():
+                run = TrainingRun(self._folder, training, config, self._place, online=True)
+                log.info("W&B: %s", run.run.url)
+                return run
+        except Exception as error:
+            log.warning("W&B logs offline (%s). `publish` uploads the run later.", explain(error))
+        return TrainingRun(self._folder, training, config, self._place, online=False)
 
 
 @contextmanager
 def track(config: Config, stage: str) -> Iterator[WandbTracker]:
-    tracker = WandbTracker(_request(config, stage))
+    tracker = WandbTracker(config, stage)
     try:
         yield tracker
     finally:
         tracker.close()
-
-
-def _request(config: Config, stage: str) -> Request | None:
-    modes = (config.wandb.mode, os.environ.get("WANDB_MODE"))
-    if "disabled" in modes:
-        return None
-    settings = config.model_dump(mode="json")
-    # In every stage, so that the first one refuses a name that W&B would.
-    place = destination(settings["wandb"])
-    if stage not in SENDING_STAGES or os.environ.get("RANK", "0") != "0":
-        return None
-    folder = str(config.folder(stage).parent.resolve())
-    return Request(folder, settings, place, "offline" if "offline" in modes else "auto")
-
-
-def _warn(fault: str) -> None:
-    log.warning("W&B is not up to date: %s. Nothing is lost: `publish` uploads it later.", fault)

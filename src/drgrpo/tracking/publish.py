@@ -9,25 +9,29 @@ from pathlib import Path
 
 from drgrpo.config.tracking import destination
 from drgrpo.errors import UserError
+from drgrpo.tracking.client import explain, log_in
 from drgrpo.tracking.contents import Contents
-from drgrpo.tracking.process import Request, SenderProcess
-from drgrpo.tracking.workspace import Workspace, alias
+from drgrpo.tracking.workspace import has_own_wandb_run
 
 
 def upload(run_folder: Path) -> list[str]:
-    """Returns the stages that W&B lacked. What is there already is not sent again."""
-    contents, workspace = Contents(Path(run_folder)), Workspace(Path(run_folder))
+    """Returns the stages whose files W&B lacked. Those that it has are not sent again."""
+    from drgrpo.tracking.run import TrainingRun  # W&B takes a second to import
+
+    contents = Contents(run_folder)
     place = destination(contents.latest.config["wandb"])
-    complete = workspace.receipt(contents.training, place).complete
-    pending = [stage for stage, record in contents.records.items() if alias(record) not in complete]
-    if not pending or all(map(workspace.has_own_run, contents.records.values())):
+    if all(has_own_wandb_run(run_folder, r.stage, r.seal) for r in contents.records.values()):
         return []
     if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):
         raise UserError(f"WANDB_MODE={mode} forbids uploads: unset it to publish.")
-    sender = SenderProcess(Request(str(workspace.folder.parent), contents.config, place, "online"))
-    sender.send(["finish"])
-    if fault := sender.end():
+    try:
+        if log_in():
+            run = TrainingRun(run_folder, contents.training, contents.config, place, online=True)
+            return run.complete(contents)
+    except Exception as error:
         raise UserError(
-            f"W&B did not take the run: {fault}. Publish again to carry on from where it stopped."
-        )
-    return pending
+            f"W&B did not take the run ({explain(error)}). Check the network, the key, the project "
+            "and the entity, and publish again to carry on. If you deleted the run in W&B, remove "
+            f"{run_folder}/wandb/published first."
+        ) from error
+    raise UserError("There is no key: set WANDB_API_KEY or run `wandb login`.")

@@ -1,149 +1,102 @@
 """The one W&B run of a training. Online it is resumed and updated; offline it is written anew."""
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import wandb
 
-from drgrpo.records.files import digest, sha256
 from drgrpo.records.record import RECORD, Record
 from drgrpo.tracking.client import SETTINGS
 from drgrpo.tracking.contents import USED, Contents, Row
-from drgrpo.tracking.patience import Patience
-from drgrpo.tracking.workspace import Receipt, Workspace, alias
+from drgrpo.tracking.workspace import group, run_id
 
 ARTIFACT_TYPES = USED | {"train": "model"}
+SLOWEST_BYTES_PER_SECOND = 1e6
 LOST = re.compile(r'"level":"ERROR.*?(failed to upload: (?:status: )?\d+ (?:[A-Z]\w+ ?)*)')
-REFUSED = (
-    "check the project and entity, or if you deleted the run in W&B, remove its wandb/published"
-)
 
 
 class TrainingRun:
-    def __init__(
-        self,
-        workspace: Workspace,
-        training: str,
-        config: Row,
-        destination: Row,
-        online: bool,
-        patience: Patience,
-    ) -> None:
-        self.workspace, self.online, self.patience = workspace, online, patience
-        self.key = training, destination
-        place = "/".join(filter(None, (destination["entity"], destination["project"])))
-        with patience(f"start a run in {place}", times=1.5, advice=REFUSED if online else ""):
-            self.receipt = workspace.receipt(*self.key) if online else Receipt()
-            self._keep_receipt()
-            self.run = wandb.init(
-                id=self.receipt.id if online else digest([workspace.group, training])[:12],
-                resume="allow" if online else None,
-                mode="online" if online else "offline",
-                name=config["run"],
-                group=workspace.group,
-                config=config,
-                dir=workspace.folder.parent,
-                settings=SETTINGS | {"init_timeout": patience.seconds},
-                **destination,
-            )
-            # Tables are staged here, and so go when this folder is superseded.
-            os.environ.setdefault("WANDB_DATA_DIR", self.run.settings.sync_dir)
-            self.run.define_metric("step")
-            self.run.define_metric("*", step_metric="step")
-        self.last_step = -1
+    def __init__(self, folder: Path, training: str, config: Row, place: Row, online: bool) -> None:
+        self.folder = folder
+        self.run = wandb.init(
+            id=run_id(folder, training, place) + ("" if online else "-offline"),
+            resume="allow" if online else None,
+            mode="online" if online else "offline",
+            name=config["run"],
+            group=group(folder),
+            config=config,
+            dir=folder,
+            settings=SETTINGS,
+            **place,
+        )
+        self.run.define_metric("step")
+        self.run.define_metric("*", step_metric="step")
+        self.next_step = self.run.summary.get("_step", -1) + 1  # a resumed run has the earlier ones
 
     def log(self, row: Row, tables: Mapping[str, Sequence[Row]]) -> None:
-        """W&B's step is ours, so a resumed run drops the steps that the server already has.
+        """Tables go with a row of metrics: alone, they would use up the next step."""
+        if row["step"] >= self.next_step:
+            self.run.log(row, step=row["step"], commit=not tables)
+            self.next_step = row["step"] + 1
+            if tables:  # after the row, which an outage cannot fail
+                self.run.log({name: _table(rows) for name, rows in tables.items()}, commit=True)
 
-        Tables go with a row of metrics: alone, they would use up the next step.
-        """
-        with self.patience("log a step", len(json.dumps(tables)), times=2):
-            values = row | {name: _table(rows) for name, rows in tables.items()}
-            self.run.log(values, step=row["step"], commit=True)
-        self.last_step = row["step"]
-
-    def complete(self, contents: Contents) -> None:
-        """Brings the run in step with the run's folder, and ends it."""
-        for row in contents.metrics:
-            if row["step"] > self.last_step:
-                self.log(row, {})
-        shown, size = self._show(contents)
+    def complete(self, contents: Contents) -> list[str]:
+        """Brings the run in step with its folder, and ends it. Returns the stages it lacked."""
         try:
-            if self.online:
-                # Small ones first: an outage shows before the long wait for the model begins.
-                for record in sorted(contents.records.values(), key=lambda r: r.stage == "train"):
-                    self._upload(record, contents.folder / record.stage)
+            for row in contents.metrics:
+                self.log(row, {})
+            self._show(contents)
+            # Small ones first: an outage shows before the long wait for the model begins.
+            records = sorted(contents.records.values(), key=lambda record: record.stage == "train")
+            sent = [record.stage for record in records if self._upload(record)]
         finally:
-            self.end(size=size)  # a refused artifact must not cost the curves
-        self.receipt.shown = shown
-        self.receipt.complete = list(map(alias, contents.records.values()))
-        self._keep_receipt()
-        for folder in self.workspace.folder.glob(f"*run-*-{self.run.id}*"):
-            if not folder.samefile(self.run.settings.sync_dir):
-                shutil.rmtree(folder, ignore_errors=True)
+            self.run.finish()  # a refused artifact must not cost the curves
+        # `finish` succeeds even when the curves or the tables were refused.
+        if lost := LOST.search(Path(self.run.settings.log_internal).read_text()):
+            raise OSError(lost[1].strip())
+        for earlier in self.folder.glob(f"wandb/*run-*-{self.run.id}*"):
+            if not earlier.samefile(self.run.settings.sync_dir):
+                shutil.rmtree(earlier, ignore_errors=True)
+        return [stage for stage in contents.records if stage in sent]
 
-    def end(self, failed: bool = False, size: int = 0) -> None:
-        with self.patience("finish the run", size):
-            self.run.finish(exit_code=int(failed))
-            # `finish` succeeds even when the curves or the tables were refused.
-            if lost := LOST.search(Path(self.run.settings.log_internal).read_text()):
-                raise OSError(lost[1].strip())
-
-    def _show(self, contents: Contents) -> tuple[dict[str, str], int]:
-        """Sends what has changed. Returns a digest for each name, and the bytes on their way."""
-        summary, tables, files = contents.summary(), contents.tables(), contents.files()
-        shown = {name: digest(value) for name, value in (summary | tables).items()}
-        shown |= {name: sha256(path) for name, path in files.items()}
-        changed = {name for name in shown if shown[name] != self.receipt.shown.get(name)}
-        summary = {name: summary[name] for name in summary if name in changed}
-        tables = {name: tables[name] for name in tables if name in changed}
-        files = {name: files[name] for name in files if name in changed}
-        size = 2 * len(json.dumps(tables))  # each goes as a file, and as an artifact
-        size += sum(path.stat().st_size for path in files.values())
-        with self.patience("log the results", size, times=2):
-            self.run.config.update(contents.config, allow_val_change=True)
-            for name in self.receipt.shown.keys() - shown.keys():
+    def _show(self, contents: Contents) -> None:
+        summary = contents.summary()
+        media = {name: _table(rows) for name, rows in contents.tables().items()}
+        media |= {name: _media(path) for name, path in contents.files().items()}
+        current = {"artifacts", "step", *summary, *media}.union(*contents.metrics)
+        for name in set(self.run.summary.keys()) - current:
+            if not name.startswith("_"):  # not W&B's own, so of a result that has been replaced
                 del self.run.summary[name]
-            self.run.summary.update(summary)
-            media = {name: _table(rows) for name, rows in tables.items()}
-            if media := media | {name: _media(path) for name, path in files.items()}:
-                self.run.log(media)
-        return shown, size
-
-    def _upload(self, record: Record, folder: Path) -> None:
-        """Online only: offline, lineage raises and the model would be copied for nothing."""
-        if alias(record) in self.receipt.artifacts:
-            return
-        names = [RECORD, *record.outputs]
-        size = sum((folder / name).stat().st_size for name in names)
-        with self.patience(f"upload the files of {record.stage}", size, times=2):
-            artifact = wandb.Artifact(
-                f"{self.workspace.group}-{record.stage}",
-                type=ARTIFACT_TYPES.get(record.stage, "results"),
-                metadata={"commit": record.code.label, "seal": record.seal},
+        self.run.config.update(contents.config, allow_val_change=True)
+        self.run.summary.update(summary)
+        if media:
+            self.run.log(
+                media | {"step": max((row["step"] for row in contents.metrics), default=0)}
             )
-            for name in names:
-                artifact.add_file(str(folder / name), name, policy="immutable", skip_cache=True)
-            link: Any = self.run.use_artifact if record.stage in USED else self.run.log_artifact
-            aliases = ["latest", alias(record)]
-            sent = ThreadPoolExecutor().submit(lambda: link(artifact, aliases=aliases).wait())
-            # A model may take many minutes, but only for as long as the server answers.
-            while not wait([sent], self.patience.seconds / 2).done:
-                with self.patience(f"upload the files of {record.stage}"):
-                    wandb.Api()
-            sent.result()
-        self.receipt.artifacts.append(alias(record))
-        self._keep_receipt()
 
-    def _keep_receipt(self) -> None:
-        if self.online:
-            self.workspace.keep(*self.key, self.receipt)
+    def _upload(self, record: Record) -> bool:
+        """Online only: offline, lineage raises and the model would be copied for nothing."""
+        alias = f"{record.stage}-{record.seal[:12]}"
+        if self.run.offline or alias in (held := self.run.summary.get("artifacts", [])):
+            return False
+        artifact = wandb.Artifact(
+            f"{self.run.group}-{record.stage}",
+            type=ARTIFACT_TYPES.get(record.stage, "results"),
+            metadata={"commit": record.code.label, "seal": record.seal},
+        )
+        for name in [RECORD, *record.outputs]:
+            path = self.folder / record.stage / name
+            artifact.add_file(str(path), name, policy="immutable", skip_cache=True)
+        seconds = SETTINGS["finish_timeout"] + artifact.size / SLOWEST_BYTES_PER_SECOND
+        link: Any = self.run.use_artifact if record.stage in USED else self.run.log_artifact
+        link(artifact, aliases=["latest", alias]).wait(seconds)
+        self.run.summary["artifacts"] = [*held, alias]
+        return True
 
 
 def _media(path: Path) -> Any:
