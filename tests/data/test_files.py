@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 
 import pandas as pd
 import pytest
@@ -61,6 +62,7 @@ SAVED = {
     "title.csv": "Quiz: question, and more\n,\n\n" + table() + ",\n\n",
     "excel.csv": "sep=;\n" + table(";"),
     "fenced.csv": f"```csv\n{table()}```\n",
+    "fenced.jsonl": f"```json\n{LINES}```\n",
     "index.csv": pd.DataFrame(ROWS).to_csv(),
     "spaces.csv": table().replace("What is", "What\xa0is"),
     "solutions.csv": table(
@@ -134,20 +136,30 @@ def test_the_decimal_mark_settles_an_ambiguous_number(read, mark, answer):
         ("gb18030", "小明有几个苹果"),
     ],
 )
-def test_another_code_page_is_named_but_never_guessed(read, suffix, encoding, question):
+def test_another_code_page_is_read_and_named(read, suffix, encoding, question, caplog):
     text = {"csv": 'question,answer\n"%s",4', "jsonl": '\n{"question": "%s", "answer": 4}'}[suffix]
-    name, content = f"a.{suffix}", (text % question).encode(encoding)
-    with pytest.raises(UserError, match=rf"line 2: .*dataset\.encoding .*{encoding}"):
-        read(name, content)
-    assert read(name, content, encoding=encoding) == [Problem(question, "4")]
-    marked = (text % question).encode("utf-8-sig")
-    assert read(name, marked, encoding=encoding) == [Problem(question, "4")]
+    assert read(f"a.{suffix}", (text % question).encode(encoding)) == [Problem(question, "4")]
+    assert f"read as {encoding}" in caplog.text
+
+
+def test_a_named_encoding_is_used(read):
+    content = ("question,answer\n" + "Сколько?,4").encode("koi8-r")
+    assert read("a.csv", content, encoding="koi8-r") == [Problem("Сколько?", "4")]
+    with pytest.raises(UserError, match=r"a\.csv is not text .*dataset\.encoding"):
+        read("a.csv", content, encoding="utf-8")
+
+
+def test_a_workbook_is_refused(tmp_path):
+    with zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
+        workbook.writestr("xl/sheet1.xml", table())
+    with pytest.raises(UserError, match="save it as CSV"):
+        read_problems("a.xlsx")
 
 
 @pytest.mark.parametrize("question", ["¿Cuántos años?", "It costs £3", "3 × 4 ÷ 2", "Größe für"])
 def test_western_text_is_read_with_a_warning(read, question, caplog):
     assert read("a.csv", f"question,answer\n{question},4".encode("cp1252"))[0].question == question
-    assert "read as Windows-1252" in caplog.text
+    assert "read as cp1252" in caplog.text
 
 
 def test_an_unknown_encoding_is_refused_as_a_setting():
@@ -192,7 +204,6 @@ def test_a_nested_column_can_be_named(read):
         r"2\theta",
         r"\\left(1\right)",
         r"a \neq b",
-        r"$a \ne b$",
         r"$\tan x$",
         r"x \to 0",
         r"\sqrt{2}",
@@ -209,7 +220,10 @@ def test_latex_with_single_backslashes_is_refused_in_json(read, latex):
 
 @pytest.mark.parametrize(
     "question",
-    ["d) $5\ne) $6", "Given\nu = 3", "if a:\n\text = b", "cat\tan\tox", "a\nequal", "a\\\nb"],
+    [
+        *("d) $5\ne) $6", "Given\nu = 3", "if a:\n\text = b", "cat\tan\tox", "a\nequal", "a\\\nb"),
+        *("[asy]\nmid[k] = (A + B) / 2;", "Let $x = 1$ and\ne = $y$", "eq\neq = 1\nabla"),
+    ],
 )
 def test_real_tabs_and_line_ends_are_no_latex(read, question):
     assert read("a.json", json.dumps({"question": question, "answer": 1}))[0].question == question
@@ -228,7 +242,6 @@ REFUSED = [
     ("a.csv", "question;answer\nq;(3,5)", "line 2: .*space after its comma"),
     ("a.csv", "question,answer\nq,1\nTotal,1\n", "line 3: .*totals"),
     ("a.jsonl.gz", SAVED["packed.jsonl.gz"][:-20], "cannot read .*ended before"),
-    ("a.csv", "question,answer\nAna\u2019s,1\n".encode() + b"caf\xe9 au lait,2", "line 3: .*UTF-8"),
     ("a.jsonl.gz", GOOD, "Not a gzipped file"),
     ("a.csv", "question,prompt,answer\nq,p,1", r"line 1: .*dataset\.question_column"),
     ("a.csv", "question,answer,answer\nq,1,2", r"line 1: .*dataset\.answer_column"),
@@ -240,7 +253,6 @@ REFUSED = [
         "Aufgaben;\nFrage;Antwort\n1+1?;2\n",
         "line 2: no question column in ..Frage",
     ),
-    ("a.csv", b"PK\x03\x04", "workbook"),
     ("a.jsonl", GOOD + '{"question": "q", "answer": 1\n' + GOOD, "line 2: not valid JSON"),
     ("a.jsonl", GOOD + '\n{"question": "q", "answer": NaN}', "line 3: the answer is empty"),
     ("a.jsonl", GOOD + '{"question": "q", "solution": 1}', "line 2: no answer column"),

@@ -29,11 +29,12 @@ FILES = {"README.md": CARD.encode()} | {
 }
 # The libraries read their environment on import, so each test needs a process of its own.
 CLIENT = """
-import json, sys
+import json, sys, time
 from drgrpo.config.data import DatasetConfig
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 
+time.sleep = lambda seconds: None  # between the library's retries
 for data, settings in json.loads(sys.argv[1]):
     try:
         source = read_source(data, DatasetConfig(**settings))
@@ -135,11 +136,11 @@ def test_loads_by_name_and_later_from_the_cache(hub, tmp_path):
     )
     assert cached == MAIN
     assert "not dataset.revision" in pinned
-    assert "the hub cannot be reached" in never_fetched
+    assert "Couldn't reach" in never_fetched
 
 
 def test_offline_gives_one_line_that_names_the_setting(hub, tmp_path):
     (message,) = ask(hub, tmp_path, ("openai/gsm8k", {}), HF_HUB_OFFLINE="1")
-    assert "the hub cannot be reached" in message
-    assert "set `data`" in message
+    assert "Couldn't reach" in message
+    assert "check `data`" in message
     assert "\n" not in message

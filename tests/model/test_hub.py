@@ -96,7 +96,7 @@ def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(hub, refusal, 
     for note in tmp_path.glob("hub/*/.no_exist/*/*"):  # `hf download` leaves none
         note.unlink()
     assert (len(load_tokenizer(MODEL)), load_model(MODEL).config.model_type) == (259, "qwen2")
-    assert re.search("cannot be reached.*set `model`", refusal(load_model, "someone/else"))
+    assert re.search("Connection refused.*set `model`", refusal(load_model, "someone/else"))
 
 
 @pytest.mark.parametrize(
@@ -111,12 +111,24 @@ def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(hub, refusal, 
 )
 def test_a_refused_file_is_called_refused(hub, refusal, load, file):
     hub.files[MODEL][file] = 403
-    assert "the hub refused it (403" in refusal(load, MODEL)
+    assert re.search("hub does not give it.*hf auth login", refusal(load, MODEL))
 
 
 def test_a_wrong_name_or_revision_is_named(hub, refusal):
-    assert "nor a model that the hub shows you" in refusal(load_model, "someone/else")
-    assert "`model_revision`" in refusal(load_model, MODEL, "v9")
+    assert "Repository Not Found" in refusal(load_model, "someone/else")
+    assert re.search("Revision Not Found.*`model_revision`", refusal(load_model, MODEL, "v9"))
+
+
+def test_a_tokenizer_fetches_no_weights_and_a_model_all_its_shards(hub, tiny_model, tmp_path):
+    tiny_model().save_pretrained("sharded", max_shard_size="500KB")
+    del hub.files[MODEL]["model.safetensors"]
+    hub.files[MODEL] |= {file.name: file.read_bytes() for file in Path("sharded").iterdir()}
+    hub.files[MODEL]["pytorch_model.bin"] = b"the same weights again"
+    load_tokenizer(MODEL)
+    assert not list(tmp_path.glob("hub/**/*.safetensors"))
+    load_model(MODEL)
+    assert len(list(tmp_path.glob("hub/**/*.safetensors"))) > 1
+    assert not list(tmp_path.glob("hub/**/*.bin"))
 
 
 def test_the_offline_recipe_serves_both_model_and_data(hub, tmp_path, monkeypatch):

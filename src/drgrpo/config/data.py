@@ -23,7 +23,7 @@ class DatasetConfig(Section):
     header: bool = True
     """False reads a CSV or TSV file as two columns: question, answer."""
     encoding: str | None = None
-    """A codec such as `cp1251`, for text that is neither Unicode nor Windows-1252."""
+    """A codec such as `koi8-r`. Unicode and Windows' code pages are detected unless it is set."""
     decimal_mark: Literal[".", ","] | None = None
     """`.` or `,`, for the answers of a CSV or TSV file. Inferred unless set."""
     validation_size: Size = 256

@@ -11,8 +11,9 @@ from drgrpo.config.data import DatasetConfig
 from drgrpo.data.columns import USUAL_NAMES, Row, candidates, find_column
 from drgrpo.errors import UserError
 
-DELIMITERS = ";,\t|"
+DELIMITERS = "\t;,|"  # in a tie the first wins, as prose has commas
 HEADER_WITHIN = 50  # lines
+EMPTY = re.compile(r"(```\w*)?\s*\Z")  # or only the fence of a table that was pasted from a chat
 
 # How a spreadsheet writes a number under each decimal mark.
 NUMBERS = {
@@ -29,19 +30,8 @@ SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL)!|NAME\?|#{
 
 def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
     lines = [f"{line}\n" for line in text.split("\n")]
-
-    def likeness(line: str) -> tuple[int, bool]:
-        names = [name for name in re.split(f"[{DELIMITERS}]", line) if name.strip()]
-        return sum(bool(candidates(names, role, config)) for role in USUAL_NAMES), len(names) > 1
-
-    start = lines.index(max(lines[:HEADER_WITHIN], key=likeness)) if config.header else 0
-    first = next(filter(str.strip, lines[start:]), "")[:4096]  # the sniffer's time is quadratic
-    sniffer = csv.Sniffer()
-    sniffer.preferred = sorted(DELIMITERS, key=first.count, reverse=True)
-    among = "\t" if "\t" in first and not likeness(first)[0] else DELIMITERS  # prose has commas
-    try:
-        delimiter = sniffer.sniff(first, among).delimiter
-    except csv.Error:  # one column
+    start, delimiter = _table_start(lines, config)
+    if delimiter not in lines[start]:  # one column
         delimiter = "\t" if ".tsv" in path.suffixes else ","
     try:
         table = list(_records(lines, start, path, delimiter=delimiter))
@@ -63,7 +53,7 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
                 f"{where}: a value stands in a column with no header; name the column, or quote "
                 f"a cell that holds {delimiter!r}"
             )
-        if any(cells) and cells != header:
+        if not EMPTY.match("".join(cells)) and cells != header:
             rows.append((where, {name: cell for name, cell in pairs if name}))
     if answer and rows:
         _rewrite_numbers(rows, answer, delimiter, config.decimal_mark)
@@ -71,6 +61,19 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
         if TOTALS.fullmatch(f"{last[question]}\n{last[answer]}"):
             raise UserError(f"{where}: this is a row of totals, not a problem; remove it")
     return rows
+
+
+def _table_start(lines: list[str], config: DatasetConfig) -> tuple[int, str]:
+    """The first line, and the delimiter, under which the question and the answer are named."""
+
+    def likeness(choice: tuple[int, str]) -> tuple[int, bool, bool]:
+        names = next(csv.reader([lines[choice[0]][:4096]], delimiter=choice[1]))
+        roles = sum(bool(candidates(names, role, config)) for role in USUAL_NAMES)
+        return roles * config.header, sum(map(bool, names)) > 1, len(names) > 1
+
+    starts = [number for number, line in enumerate(lines[:HEADER_WITHIN]) if not EMPTY.match(line)]
+    starts = starts if config.header else starts[:1]
+    return max(itertools.product(starts or [0], DELIMITERS), key=likeness)
 
 
 def _records(

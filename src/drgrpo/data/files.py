@@ -10,7 +10,6 @@ from typing import Any
 
 from drgrpo.config.data import DatasetConfig
 from drgrpo.config.task_files import data_suffix
-from drgrpo.data import latex
 from drgrpo.data.arrow import decoders
 from drgrpo.data.columns import Row, candidates, to_problems
 from drgrpo.data.delimited import delimited_rows
@@ -21,7 +20,12 @@ from drgrpo.data.text import read_text
 from drgrpo.errors import UserError
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-BETWEEN_VALUES = re.compile(r"(?:[\s,]|(?:#|//).*)*+")  # commas and comment lines too
+BETWEEN_VALUES = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # commas, comments and fences too
+# With one backslash, JSON reads these as a control character and the rest of a word.
+LATEX = re.compile(
+    r"\\(?<!\\\\)(?:\\\\)*+([bfr][a-z]+|times|theta|text(?=\{)|(?<=[ $]\\)(?:tan|to|neq)(?= ))"
+)
+DOUBLE = "write each backslash twice, as in \\\\frac"
 
 
 def read_problems(
@@ -84,14 +88,14 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # A broken line of JSON Lines is only noticed on a later one.
             broken = line if re.match(r'\{ *"', text[start : start + 8]) else error.lineno
-            hint = f"; {latex.REMEDY}" if "escape" in error.msg else ""
+            hint = f"; {DOUBLE}" if "escape" in error.msg else ""
             raise UserError(f"{path}, line {broken}: not valid JSON ({error.msg}){hint}") from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}, line {line}: {error}") from None
-        if found := latex.UNESCAPED.search(text, start, end):
+        if found := LATEX.search(text, start, end):
             line += text.count("\n", start, found.start())
             cause = f"JSON reads the start of \\{found[1]} as a control character"
-            raise UserError(f"{path}, line {line}: {cause}; {latex.REMEDY}")
+            raise UserError(f"{path}, line {line}: {cause}; {DOUBLE}")
         yield line, value
 
 

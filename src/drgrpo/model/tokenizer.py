@@ -23,6 +23,8 @@ def read_tokenizer(files: ModelFiles) -> Any:
     # AutoTokenizer takes only the vocabulary from tokenizer.json, and the rules from the class that
     # is named. So it loses all of DeepSeek's whitespace, and SmolLM2's splitting of digits.
     kind = "TokenizersBackend" if files.has(TOKENIZER) else "AutoTokenizer"
+    if kind == "AutoTokenizer" and files.has("vocab.json"):
+        files.path("merges.txt")  # its other half
     tokenizer = files.load(getattr(transformers, kind), "its tokenizer")
     # transformers 5 ignores this setting, which may be the only place that asks for BOS.
     wants_bos = files.has(TOKENIZER_CONFIG) and files.json(TOKENIZER_CONFIG).get("add_bos_token")
