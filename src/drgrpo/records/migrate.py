@@ -213,3 +213,8 @@ def _sha256(parts: Iterable[bytes]) -> str:
 
 
 # W&B
+
+
+def has_own_wandb_run(run_folder: Path, stage: str, seal: str) -> bool:
+    """0.1 uploaded each stage as a run of its own, and left this mark."""
+    return (run_folder / f"wandb/published/{stage}-{seal[:12]}").exists()

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from drgrpo.config.tracking import destination
 from drgrpo.errors import UserError
+from drgrpo.records.migrate import has_own_wandb_run
 from drgrpo.tracking.client import explain, log_in
 from drgrpo.tracking.contents import Contents
-from drgrpo.tracking.workspace import has_own_wandb_run
 
 
 def upload(run_folder: Path) -> list[str]:

@@ -25,8 +25,3 @@ def _kept(path: Path, first: str) -> str:
     if not path.exists():
         write_atomically(path, first)
     return path.read_text().strip()
-
-
-def has_own_wandb_run(run_folder: Path, stage: str, seal: str) -> bool:
-    """The first release uploaded each stage as a run of its own, and left this mark."""
-    return (run_folder / f"wandb/published/{stage}-{seal[:12]}").exists()
