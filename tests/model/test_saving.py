@@ -96,3 +96,24 @@ def test_a_head_of_its_own_is_not_saved_as_tied(folder, save):
     *_, saved = save()
     assert read(saved / "config.json")["tie_word_embeddings"] is False
     assert load_model(str(saved)).lm_head.weight.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("turn", "stops"),
+    [
+        ("{{ m.content }}<|done|>\n", (0, 2, 259)),
+        ("{{ m.content }} <|done|><|im_start|>", (0, 2, 259)),
+        ("<|im_start|>{{ m.role }} {{ m.content }}\n", (0, 1, 2)),  # the next turn's start ends it
+        ("{{ m.role }}: {{ m.content }}\n\n", (0, 2)),
+        ("{{ raise_exception('one turn only') }}", (0, 2)),
+    ],
+)
+def test_the_token_that_ends_a_turn_stops_sampling_and_the_saved_model(
+    folder, tmp_path, turn, stops
+):
+    model, tokenizer = load_model(str(folder)), load_tokenizer(str(folder))
+    tokenizer.add_tokens(["<|done|>"])
+    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}"
+    assert eos_ids(model, tokenizer) == stops
+    save_model(model, tokenizer, tmp_path)
+    assert load_model(str(tmp_path)).generation_config.eos_token_id == list(stops)

@@ -13,6 +13,7 @@ from drgrpo.bench.workloads import shaped_config
 from drgrpo.config.load import beyond_preset, load_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
+from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.train.setup import engine_and_updater
 from drgrpo.update import budget
@@ -37,10 +38,10 @@ def moved(model, dtype=torch.float32, size=0.02):
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
 def test_peft_reads_the_adapter_and_has_its_logits_and_gradient(
-    tiny_model, random_batch, family, by_hand
+    tiny_model, tiny_model_folder, random_batch, family, by_hand
 ):
     weights, merged = moved(tiny_model(family)), tiny_model(family)
-    weights.save(None, Path())
+    weights.save(load_tokenizer(str(tiny_model_folder)), Path())
     theirs = peft.PeftModel.from_pretrained(tiny_model(family), ".", is_trainable=True)
     merged.load_state_dict(weights.whole(), strict=False)
     ids = torch.arange(20)[None]
@@ -99,6 +100,34 @@ def test_a_run_learns_and_saves_both_forms(tiny_run, tiny_model_folder):
     assert settings["base_model_name_or_path"] == str(tiny_model_folder)
     with pytest.raises(UserError, match=r"set update\.lora_rank to 4"):
         tiny_run(model=str(adapter), run="other", **{"update.lora_rank": 2})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_reference_of_an_adapter_is_that_adapter(tiny_model, dtype):
+    name, first = "model.layers.0.mlp.up_proj.weight", moved(tiny_model())
+    weights = LoraWeights(tiny_model(), dtype, CPU, rank=4, alpha=8, seed=1)
+    weights.start_from(first._adapter())
+    start = first.whole()[name].to(dtype)
+    torch.testing.assert_close(weights.policy.views[name], start)
+    weights.set(lambda each: 0.1 * torch.randn_like(weights.trained[each]))
+    torch.testing.assert_close(weights.reference.views[name], start)
+    error = weights.policy.views[name] - weights.whole()[name]
+    assert error.norm() < 2 * torch.finfo(dtype).eps * start.float().norm()
+
+
+def test_an_adapter_trains_on_with_no_kl_and_keeps_its_chat(tiny_run, tiny_model_folder):
+    tokenizer, start = load_tokenizer(str(tiny_model_folder)), Path("start")
+    start.mkdir()
+    tokenizer.chat_template = "Be brief. " + tokenizer.chat_template
+    model = load_model(str(tiny_model_folder))
+    model.generation_config.eos_token_id = 77
+    moved(model, size=0.1).save(tokenizer, start)
+
+    trained = tiny_run(model="start", steps=2, **LORA)
+    assert trained.metrics[1]["kl"] < 1e-8
+    for folder in map(str, (trained.model, trained.model.with_name("adapter"))):
+        assert load_tokenizer(folder).chat_template == tokenizer.chat_template
+        assert eos_ids(load_model(folder)) == (0, 2, 77)
 
 
 def test_a_stopped_run_resumes_bit_for_bit_from_a_small_checkpoint(tiny_run):

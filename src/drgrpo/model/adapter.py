@@ -80,6 +80,11 @@ def read_adapter(files: ModelFiles) -> Adapter:
             modules[match[1]] = Factors(a, b, _scale(settings, match[1], rank=len(a)))
     if not modules:
         raise files.error(f"{ADAPTER_WEIGHTS} holds no weights")
+    if not any(factors.scale for factors in modules.values()):
+        raise files.error(
+            "it is an adapter with lora_alpha 0, which leaves its base as it is",
+            f"write the lora_alpha that it was trained with in {ADAPTER_CONFIG}",
+        )
     return Adapter(base, revision, modules)
 
 

@@ -23,10 +23,16 @@ def save_model(
     named = model.named_parameters() if weights is None else weights.items()
     tensors = {name: weight.detach().contiguous() for name, weight in named}
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    stops = save_chat_settings(model, tokenizer, folder)
+    _write(folder / CONFIG, _config(model, tensors) | {"eos_token_id": stops})
+
+
+def save_chat_settings(model: Any, tokenizer: Any, folder: Path) -> int | list[int] | None:
+    """The tokenizer with its template, and the generation config, whose EOS ids it returns."""
     generation = _generation_config(model, tokenizer)
     _write(folder / GENERATION_CONFIG, generation)
-    _write(folder / CONFIG, _config(model, tensors) | {"eos_token_id": generation["eos_token_id"]})
     _save_tokenizer(tokenizer, folder)
+    return generation["eos_token_id"]
 
 
 def _config(model: Any, weights: dict[str, Tensor]) -> dict[str, Any]:

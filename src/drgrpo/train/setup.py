@@ -25,11 +25,11 @@ def start_weights(config: Config, device: torch.device) -> Weights:
         return weights_of(load_model(*source, device=device), config.update, device)
     files = ModelFiles(*source)
     adapter = read_adapter(files) if files.has(ADAPTER_CONFIG) else None
-    source = (adapter.base, adapter.base_revision) if adapter else source
     stored = load_architecture(*source).dtype or torch.float32
-    weights = weights_of(load_model(*source, stored, "cpu"), config.update, device, config.seed)
+    base = load_model(*source, stored, "cpu", merge=False)
+    weights = weights_of(base, config.update, device, config.seed)
     if isinstance(weights, LoraWeights):
-        weights.base_name = source
+        weights.base_name = (adapter.base, adapter.base_revision) if adapter else source
         weights.start_from(adapter.modules if adapter else {})
     return weights
 

@@ -1,7 +1,8 @@
 """LoRA: each linear layer of the blocks is its frozen base plus (alpha / rank) · B A.
 
 The policy holds the sum, so the passes and the rollouts cost what they do for a whole model. It is
-made from the untouched base each time, so rounding never builds up.
+made from the start model each time, so rounding never builds up. That is also the KL reference, so
+where training starts from an adapter, the policy adds only the change since then.
 """
 
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 from drgrpo.errors import UserError
 from drgrpo.model.adapter import ADAPTER_WEIGHTS, PREFIX, Adapter, Factors, write_adapter
 from drgrpo.model.decoder import Decoder
+from drgrpo.model.saving import save_chat_settings
 from drgrpo.update.weights import Weights, add_product_
 
 
@@ -32,18 +34,19 @@ class LoraWeights(Weights):
         """`model` is the base. It is only read, and may stay on the CPU."""
         self.model, self.scale = model, alpha / rank
         self.base_name: tuple[str, str | None] = model.name_or_path, None  # with its revision
-        self.reference = self._base = Decoder(model, dtype, device).requires_grad_(False)
+        self.reference = self._start = Decoder(model, dtype, device).requires_grad_(False)
         self.policy = Decoder(model, dtype, device).requires_grad_(False)
         self._modules: dict[Tensor, list[tuple[str, slice]]] = {}
+        self._first_factors: dict[str, tuple[Tensor, Tensor]] = {}  # A and -B of the start model
         shapes: dict[str, tuple[int, int]] = {}
         for name, (weight, rows) in self.policy.places.items():
             if name.endswith("_proj.weight"):
                 module, (outputs, inputs) = name.removesuffix(".weight"), weight[rows].shape
                 self._modules.setdefault(weight.requires_grad_(), []).append((module, rows))
                 shapes |= {f"{module}.lora_A": (rank, inputs), f"{module}.lora_B": (outputs, rank)}
-        for ours, base in zip(self.policy.parameters(), self._base.parameters(), strict=True):
+        for ours, start in zip(self.policy.parameters(), self._start.parameters(), strict=True):
             if not ours.requires_grad:
-                ours.data = base.data
+                ours.data = start.data
         del self.policy.views  # which would keep the memory that this frees
 
         sizes = [rows * columns for rows, columns in shapes.values()]
@@ -62,6 +65,7 @@ class LoraWeights(Weights):
                 bound = factor.shape[1] ** -0.5
                 factor.copy_(torch.empty(factor.shape).uniform_(-bound, bound, generator=generator))
 
+    @torch.no_grad()
     def start_from(self, adapter: dict[str, Factors]) -> None:
         for module, (a, b, scale) in adapter.items():
             ours = [self.trained.get(f"{module}.lora_{part}") for part in "AB"]
@@ -76,6 +80,12 @@ class LoraWeights(Weights):
                 )
             ours[0].copy_(a)
             ours[1].copy_(b * (scale / self.scale))
+            base, start = (
+                self.model.get_parameter(f"{module}.weight"),
+                self._start.views[f"{module}.weight"],
+            )
+            start.copy_(torch.addmm(base.float().cpu(), b, a, alpha=scale))
+            self._first_factors[module] = ours[0].to(start, copy=True), -ours[1].to(start)
         self.refresh()
 
     def _adapter(self) -> dict[str, Factors]:
@@ -87,8 +97,11 @@ class LoraWeights(Weights):
         self._rounded.copy_(self._masters)
         for weight, modules in self._modules.items():
             for module, rows in modules:
-                (a, b), base = _pair(self._factors, module), self._base.views[f"{module}.weight"]
-                torch.addmm(base, b, a, alpha=self.scale, out=weight[rows])
+                a, b = _pair(self._factors, module)
+                if first := self._first_factors.get(module):
+                    a, b = torch.cat([a, first[0]]), torch.cat([b, first[1]], 1)
+                start = self._start.views[f"{module}.weight"]
+                torch.addmm(start, b, a, alpha=self.scale, out=weight[rows])
 
     def add(self, weight: Tensor, gradient: Tensor) -> None:
         for module, rows in self._modules[weight]:
@@ -104,6 +117,7 @@ class LoraWeights(Weights):
 
     def save(self, tokenizer: Any, folder: Path) -> None:
         write_adapter(Adapter(*self.base_name, self._adapter()), folder)
+        save_chat_settings(self.model, tokenizer, folder)
 
     def load(self, folder: Path) -> None:
         with safe_open(folder / ADAPTER_WEIGHTS, "pt") as saved:
