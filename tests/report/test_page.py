@@ -3,6 +3,7 @@ import hashlib
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from drgrpo.audit.export import MOST_BYTES, PAGE_COMPLETIONS
 from drgrpo.records import provenance
 from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import read_run
+from drgrpo.report import plots
 from drgrpo.report.labels import number
 from drgrpo.report.page import render
 from drgrpo.report.results import Results
@@ -101,6 +103,21 @@ def test_a_run_of_skipped_stages_says_why_and_keeps_no_old_plot(made_up):
     assert "train has not been run." in page.text
     assert not page.all("img")
     assert not list(run.glob("report/*.png"))
+
+
+def test_a_timing_that_did_not_fit_is_named(made_up):
+    skipped = {"system": "stock_graph", "workload": "wide", "reason": "it does not fit this card"}
+    made_up.stage("time_baseline", Outcome(details={"skipped_timings": [skipped]}))
+    made_up.report()
+    text = Page(Path("results/made-up")).text
+    assert "PyTorch in a CUDA graph at wide was skipped: it does not fit this card" in text
+
+
+def test_a_run_with_no_grades_plots_its_lengths_and_no_accuracy():
+    metrics = [{"step": 1, "reward": 0.5, "length": 9.0}]
+    charts = plots.learning(SimpleNamespace(config={"steps": 1}, functions=[], metrics=metrics))
+    assert [chart.title for chart in charts] == ["Training reward", "Completion length, tokens"]
+    assert "image/svg" in charts[1].as_uri()
 
 
 def test_figures_from_two_cards_are_never_compared(made_up, monkeypatch):

@@ -108,9 +108,7 @@ def _located(name: str, revision: str | None) -> Iterator[tuple[ModelFiles, Mode
     """The files of the whole model, and those of the adapter that goes on it, if `name` is one."""
     files = ModelFiles(name, revision)
     if not files.has(ADAPTER_CONFIG):
-        if inner := files.folder and min(
-            files.folder.glob(f"[!.]*/{ADAPTER_CONFIG}"), default=None
-        ):
+        if inner := min(files.folder.glob(f"[!.]*/{ADAPTER_CONFIG}"), default=None):
             raise files.error(
                 f"it has an adapter in {inner.parent.name}/, which would be left out",
                 "set `model` to that subfolder, or to a copy of the model without it",

@@ -47,10 +47,9 @@ CURVES: tuple[Curve, ...] = (
     ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
 )
 REWARD_CURVE: Curve = ("Reward", {"reward": "training", "validation_reward": "validation"}, 1)
-LENGTH_CURVE: Curve = (CURVES[2][0], {"length_wrong": ""}, 1)  # with no answers, none is right
 LADDER_NOTE = (
     "Medians, with prefill and sampling. small and wide: random weights in Qwen2.5-0.5B's shape. "
-    "The floor is the matrix products at the card's measured limits."
+    "The floor is the least time at the card's measured limits."
 )
 LEARNING_NOTE = "Validation and test answers are greedy."
 GRADING_NOTE = " Strict accepts only a marked answer; lenient also takes the last number."
@@ -91,8 +90,10 @@ def learning(run: Results, in_brief: bool = False) -> list[Chart]:
         for name in run.functions:
             series = {f"reward/{name}": "training", f"validation_reward/{name}": "validation"}
             curves.append((f"reward/{name}", series, 1))
-        graded = any("accuracy" in row for row in run.metrics)
-        curves += [CURVES[2] if graded else LENGTH_CURVE, *CURVES[3:]]
+        logged, lengths = {key for row in run.metrics for key in row}, CURVES[2]
+        if "accuracy" not in logged:  # with no grades, no completion is right
+            lengths = lengths[0], {"length" if "length" in logged else "length_wrong": ""}, 1
+        curves += [lengths, *CURVES[3:]]
     return [
         Chart(
             title,
