@@ -185,7 +185,7 @@ def _read_weights(files: ModelFiles, config: Any, dtype: torch.dtype) -> Any:
 
 def _listed_stops(files: ModelFiles) -> list[int]:
     """transformers skips a generation config that it cannot read, and so loses its EOS ids."""
-    stops = []
+    stops: list[int] = []
     for file in filter(files.has, (CONFIG, GENERATION_CONFIG)):
         ids = files.json(file).get("eos_token_id")
         stops += ids if isinstance(ids, list) else [ids] * (ids is not None)
