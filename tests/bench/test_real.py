@@ -33,7 +33,7 @@ def real_timing(system, model, data="train.jsonl"):
 @pytest.fixture
 def shrunk(tiny_model_folder, monkeypatch):
     """Makes a small `real` timing. Texts of odd length are rewarded, so that groups are mixed."""
-    monkeypatch.setattr(Rewards, "built_in", lambda _, text, *rest: (False, float(len(text) % 2)))
+    monkeypatch.setattr(Rewards, "grade", lambda _, text, answer: len(text) % 2 == 1)
     monkeypatch.setattr(real, "Config", partial(Config, reward={"cut_off": None}))
     monkeypatch.setattr(real, "WARM_STEPS", 1)
 
