@@ -1,7 +1,8 @@
 """Training from Python, with no workflow around it."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ DEFAULTS = {"run": "python", "data": "problems passed to fit", "prompt": {"templ
 
 @dataclass(frozen=True)
 class Trained:
-    model: Path  # a Hugging Face folder
+    model: Path  # a Hugging Face folder, which no later call changes
     metrics: list[dict[str, float]]  # the rows of metrics.jsonl
 
 
@@ -28,36 +29,53 @@ def fit(
     loss: Callable[..., Any] | None = None,
     advantage: Callable[..., Any] | None = None,
     on_step: Callable[[dict[str, float]], object] | None = None,
+    resume: bool | None = None,
     **settings: Any,
 ) -> Trained:
     """Trains on `problems`: Problems, mappings or a Dataset, with a question or a chat `prompt`.
 
     `rewards` are added to the built-in answer reward. `loss` is called as objective.dr_grpo_loss
     is, `advantage` with rewards[B, G], and `on_step` with each row of metrics. `settings` are a
-    config file's keys, such as model="...", steps=50 or update={"kl": 0.04}. Called again after an
-    interruption, it resumes.
+    config file's keys, such as model="...", steps=50 or update={"kl": 0.04}.
+
+    The same call resumes an interrupted run, and returns a finished one. Where only a value that a
+    function closes over differs, `resume` must say whether to go on. False always trains afresh.
     """
     # Imported here, because the command line and the Snakefile import this package without torch.
+    from datasets.fingerprint import Hasher
+
     from drgrpo import ranks
-    from drgrpo.config.load import load_config, merge
+    from drgrpo.config.load import merge
     from drgrpo.data.mappings import as_problems
     from drgrpo.records.files import read_rows
-    from drgrpo.stages.replaced import starting_from_a_kept_model
-    from drgrpo.stages.running import run_here
+    from drgrpo.rewards.scoring import require_functions
+    from drgrpo.stages.running import run_fit
+    from drgrpo.stages.settings import resolve
+    from drgrpo.train.closures import Closures
     from drgrpo.train.loop import Passed
     from drgrpo.train.stage import train_on
 
     if "data" in settings:
         raise UserError("fit() trains on the problems passed to it: drop the `data` setting.")
-    config = starting_from_a_kept_model(load_config(merge(DEFAULTS, settings)))
+    settings = merge(DEFAULTS, settings)
+    named = resolve(settings, whole=True).config.reward.functions
+    require_functions(rewards)
     training, held_out = as_problems(problems, "problems"), as_problems(validation, "validation")
     if not training:
         raise UserError("fit() was given no problems.")
-    if not (rewards or config.reward.functions or any(problem.answer for problem in training)):
+    if not (rewards or named or any(problem.answer for problem in training)):
         raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
-    passed = Passed(rewards, loss, advantage, on_step)
+
+    closures = Closures()
+    cells = [
+        [[getattr(p, f.name) for f in fields(p)] for p in each] for each in (training, held_out)
+    ]
+    fingerprints = {
+        "the problems": Hasher.hash(json.dumps(cells, sort_keys=True, default=Hasher.hash)),
+        "the rewards' code": closures.code_of(*rewards),
+        "the objective's code": closures.code_of(*filter(None, (loss, advantage))),
+    }
+    work = partial(train_on, training, held_out, Passed(rewards, loss, advantage, on_step, resume))
     with ranks.joined():
-        run_here(config, "train", partial(train_on, config, training, held_out, passed))
-        ranks.gather([])  # no rank returns before the model is in its place
-    folder = config.folder("train")
+        folder = run_fit(settings, work, fingerprints, closures.values, resume)
     return Trained(folder / "model", read_rows(folder / "metrics.jsonl"))

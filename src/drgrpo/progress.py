@@ -8,8 +8,15 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `| tee`, and Rich would then exit before the run is saved."""
+        self.quiet = True
+
+
 LOG_EVERY_SECONDS = 15
-console = Console(stderr=True)
+console = _Console(stderr=True)
 log = logging.getLogger(__name__)
 
 

@@ -1,17 +1,18 @@
 import json
-import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drgrpo.config import Config
-from drgrpo.data.prepare import load_split, prepare_data
+from drgrpo.data.prepare import load_split
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.evaluate.scores import summarise
 from drgrpo.evaluate.stage import evaluate
 from drgrpo.rewards.checkers import GRADER
+from drgrpo.stages.running import run_stage
 
 CAP = 6
 
@@ -27,15 +28,14 @@ def config(tiny_model_folder, tmp_path, monkeypatch):
         prompt={"template": "{question}", "chat": False},
         evaluation={"max_new_tokens": CAP},
     )
-    prepare_data(config, config.folder("prepare_data"))
+    run_stage(config, "prepare_data")
     return config
 
 
 def put_trained(config, model):
-    folder = config.folder("train") / "model"
-    shutil.copytree(config.model, folder)
-    model.save_pretrained(folder)
-    return folder
+    with patch("drgrpo.train.stage.save_model", lambda _, __, to, ___: model.save_pretrained(to)):
+        run_stage(config.model_copy(update={"steps": 0}), "train")
+    return config.folder("train") / "model"
 
 
 def kept(config, name):
@@ -89,9 +89,11 @@ def test_pass_at_k_keeps_its_samples(config, tiny_model):
     assert kept(config, "before") == kept(config, "after")  # the same weights and seed
 
 
-def test_needs_a_model_trained_from_the_configured_one(config, tiny_model):
-    with pytest.raises(UserError, match="run train first"):
+def test_weights_or_a_split_that_are_not_the_recorded_ones_are_refused(config, tiny_model):
+    tiny_model(seed=1).save_pretrained(put_trained(config, tiny_model()))
+    with pytest.raises(UserError, match=r"model\.safetensors is not what train wrote"):
         evaluate(config, config.folder("evaluate"))
-    put_trained(config, tiny_model(num_hidden_layers=1))
-    with pytest.raises(UserError, match="another `model`"):
+    split = config.folder("prepare_data") / "test.jsonl"
+    split.write_text(split.read_text().partition("\n")[2])
+    with pytest.raises(UserError, match=r"test\.jsonl is not what prepare_data wrote"):
         evaluate(config, config.folder("evaluate"))

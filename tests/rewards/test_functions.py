@@ -219,9 +219,8 @@ def test_rewards_that_are_no_list_of_functions_are_refused(functions):
         Rewards(RewardConfig(), functions)
 
 
-def test_an_edit_takes_effect_and_changes_the_fingerprint():
+def test_an_edit_takes_effect():
     assert [score(returning(f"[{n}, 0]")).parts["f"][0] for n in (1, 2)] == [1, 2]
-    assert load("N = 1\ndef f(): ...").fingerprint != load("N = 2\ndef f(): ...").fingerprint
 
 
 def test_a_functions_files_include_the_neighbours_that_it_imports():
@@ -230,5 +229,5 @@ def test_a_functions_files_include_the_neighbours_that_it_imports():
     Path("my_task/scale.py").write_text("N = 9")
     Path("my_task/unused.py").touch()
     config = RewardConfig(functions=["my_task.scoring:f"])
-    assert reward_files(config) == [Path("my_task/scale.py"), Path("my_task/scoring.py")]
+    assert sorted(reward_files(config)) == [Path("my_task/scale.py"), Path("my_task/scoring.py")]
     assert Rewards(config)(PROBLEMS[:1], ["p"], [""], [[]], [True]).total == [9]

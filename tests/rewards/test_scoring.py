@@ -79,12 +79,3 @@ def test_a_cut_off_reward_that_beats_finished_completions_is_pointed_out(cut_off
 def test_functions_that_share_a_name_are_logged_apart():
     parts = score([constant, partial(constant, value=5)]).parts
     assert parts == {"answer": [1, 1, 0, 0, 0], "constant": [2] * 5, "constant_2": [5] * 5}
-
-
-def test_the_fingerprint_follows_a_passed_functions_code():
-    def fingerprint(function):
-        return Rewards(RewardConfig(), [function]).fingerprint
-
-    assert fingerprint(constant) == fingerprint(constant) != fingerprint(score)
-    assert fingerprint(partial(constant, value=1)) != fingerprint(partial(constant, value=3))
-    assert fingerprint(eval("lambda: [1]")) != fingerprint(eval("lambda: [2]"))

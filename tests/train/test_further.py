@@ -5,17 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from drgrpo.stages.remembered import with_remembered
 from project import contents, unpack_stored
 from safetensors.torch import load_file
 
 import drgrpo
 from drgrpo.audit.findings import audit
-from drgrpo.config.load import load_config
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import read_record
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
+from drgrpo.stages.settings import resolve
 from drgrpo.train.loop import Trainer
 
 RUN = Path("results/python")
@@ -39,7 +38,7 @@ def before_steps(monkeypatch):
 def test_only_adams_moments_tell_it_from_an_unbroken_run(tiny_run, outputs, before_steps):
     tiny_run(steps=3)
     shorter = contents(RUN)
-    before_steps.append(lambda _, step: step == 5 and signal.raise_signal(signal.SIGTERM))
+    before_steps.append(lambda _, step: step == 6 and signal.raise_signal(signal.SIGTERM))
     with pytest.raises(drgrpo.UserError, match="Stopped after step 5"):
         tiny_run(**FURTHER)
     assert contents(RUN) == shorter
@@ -54,7 +53,7 @@ def test_only_adams_moments_tell_it_from_an_unbroken_run(tiny_run, outputs, befo
     assert audit(RUN) == []
 
     before_steps[:] = [lambda t, step: step == 4 and t.updater.optimizer.state.clear()]
-    tiny_run()
+    tiny_run(resume=False)
     assert outputs(Path()) == further
 
 
@@ -65,7 +64,7 @@ def test_more_steps_alone_start_again_and_so_does_a_run_with_none_left(
     before_steps.append(lambda _, step: begun.append(step))
     tiny_run(steps=1)
     tiny_run(steps=2)
-    tiny_run(steps=2, **FURTHER)
+    tiny_run(steps=2, resume=False, **FURTHER)
     assert begun == [1, 1, 2, 1, 2]
     assert "holds no model of under 2 steps: training from the start" in caplog.text
 
@@ -73,7 +72,7 @@ def test_more_steps_alone_start_again_and_so_does_a_run_with_none_left(
 def test_other_settings_or_problems_are_refused(tiny_run):
     tiny_run(steps=1)
     shorter = contents(RUN)
-    with pytest.raises(drgrpo.UserError, match=r"differs in data, seed: .* run=NAME"):
+    with pytest.raises(drgrpo.UserError, match=r"differs in seed, the problems: .* run=NAME"):
         tiny_run(problems=[{"question": "Why?"}], seed=1, **FURTHER)
     with pytest.raises(drgrpo.UserError, match=r"used up train\.max_minutes"):
         tiny_run(**FURTHER, **{"train.max_minutes": 1e-9})
@@ -106,7 +105,7 @@ def test_the_first_releases_runs_carry_on(before_steps, monkeypatch):
 
     def config(**changes):
         given = {"run": "finished", "steps": 5, "gpu": None} | FURTHER | changes
-        return load_config(with_remembered(given))
+        return resolve(given).config
 
     before_steps.append(note)
     with pytest.raises(drgrpo.UserError, match="differs in seed"):
@@ -114,7 +113,7 @@ def test_the_first_releases_runs_carry_on(before_steps, monkeypatch):
     run_stage(config(), "train")
     assert starts == [(5, 8, True)]
     assert read_rows(folder / "metrics.jsonl")[:5] == rows
-    assert changes(load_config(with_remembered({"run": "finished", "gpu": None})), "train") == []
+    assert changes(resolve({"run": "finished", "gpu": None}).config, "train") == []
 
     before_steps.clear()
     first = read_rows(RUN / "train/metrics.jsonl")  # its `fit` left no record

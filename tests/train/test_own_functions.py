@@ -55,14 +55,14 @@ def test_the_config_names_a_loss_and_an_advantage(tiny_run, outputs, unbroken, m
     ],
 )
 def test_a_failing_function_is_named_and_the_last_checkpoint_stays(tiny_run, kind, fault, message):
-    late = []
+    late, last = [], 3 if kind == "on_step" else 2
 
     def mine(*arguments):
         sound = {"loss": dr_grpo_loss, "advantage": torch.clone, "on_step": len}[kind]
         late.extend(Path().glob("results/python/checkpoints/*/step-*"))
         return (fault if late else sound)(*arguments)
 
-    with pytest.raises(UserError, match=f"the {kind} function mine {message}.*step-00000002$"):
+    with pytest.raises(UserError, match=f"the {kind} function mine {message}.*step-0000000{last}$"):
         tiny_run(**{kind: mine})
     assert late[0].exists()
 

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from drgrpo.train.checkpoints import Checkpoints
+
 LINEAR = {"steps": 20, "update.schedule": "linear", "update.learning_rate": 1e-3}
 
 
@@ -12,7 +14,7 @@ LINEAR = {"steps": 20, "update.schedule": "linear", "update.learning_rate": 1e-3
 def timed_run(tiny_run, monkeypatch, caplog):
     """A step takes 10 s, but the first 100 and the second 30. A validation takes 25."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("drgrpo.train.stage.time", clock)
+    monkeypatch.setattr("drgrpo.train.run.time", clock)
     caplog.set_level(logging.INFO)
 
     def slow(completion_ids, trainer_state):
@@ -39,3 +41,10 @@ def test_a_limit_that_binds_takes_a_linear_rate_down_to_zero(timed_run, caplog):
     following = [1e-3 * (1 - row["seconds"] / 360) for row in rows[2:-1]]
     assert [row["learning_rate"] for row in rows[3:]] == pytest.approx(following)
     assert "train.max_minutes will end training first, at 0:06:00" in caplog.text
+
+
+def test_a_slow_run_saves_by_the_clock(timed_run, monkeypatch):
+    steps = []
+    monkeypatch.setattr(Checkpoints, "save", lambda _, state, best: steps.append(state.step))
+    timed_run(steps=9, **{"train.checkpoint_minutes": 1})
+    assert steps == [1, 3, 7]  # at 125, 190 and 255 s

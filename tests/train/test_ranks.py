@@ -32,6 +32,7 @@ def test_two_ranks_train_as_one_also_when_one_has_only_ties(
 ):
     changes = {"update.kl": 0, "update.minibatches": 2, "update.epochs": 2, "rollout.group_size": 2}
     changes |= {"train.pass_at": 8, "update.entropy_bonus": bonus, "update.entropy_target": 6}
+    model = Path("results/python/train/model")
     step, mixed_by_rank = Updater.step, []
 
     def watched(updater, prompts, rollout, rewards):
@@ -40,7 +41,7 @@ def test_two_ranks_train_as_one_also_when_one_has_only_ties(
 
     monkeypatch.setattr(Updater, "step", watched)
     with chdir(tmp_path_factory.mktemp("one")):
-        model = tiny_run(**changes).model
+        tiny_run(**changes)
         one, one_weights = outputs(Path()), flat_weights(model)
     with chdir(tmp_path_factory.mktemp("two")):
         torchrun(tiny_run_script, tiny_model_folder, *(f"{k}={v}" for k, v in changes.items()))

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from drgrpo.errors import UserError
+from drgrpo.records.record import read_record
 from drgrpo.train.loop import Trainer
 
 
@@ -32,10 +33,6 @@ def before_step(number, action):
         yield begun
 
 
-def upgrade(monkeypatch):
-    monkeypatch.setattr("drgrpo.records.fingerprint.of_code", lambda *entries: "upgraded")
-
-
 def saved():
     return sorted(Path().glob("results/python/checkpoints/*/*"))
 
@@ -44,7 +41,7 @@ def saved():
 def stop_at(tiny_run):
     def stop(step, number=signal.SIGTERM, **changes):
         with (
-            before_step(step, lambda _: signal.raise_signal(number)),
+            before_step(step + 1, lambda _: signal.raise_signal(number)),
             pytest.raises(UserError, match=f"Stopped after step {step}"),
         ):
             tiny_run(**changes)
@@ -75,7 +72,7 @@ def test_ten_kills_change_nothing(tiny_run_script, tiny_model_folder, outputs, u
     assert outputs(Path()) == outputs(unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_and_stops(stop_at, resumes_exactly, number):
     handler = signal.getsignal(number)
     stop_at(5, number)
@@ -129,9 +126,9 @@ def run_out_in_the_update(trainer):
     ],
 )
 def test_a_fault_is_explained_and_loses_nothing(tiny_run, resumes_exactly, fault, message):
-    with before_step(4, fault), pytest.raises(UserError, match=f"{message}.*step-00000002$"):
+    with before_step(4, fault), pytest.raises(UserError, match=f"{message}.*step-00000003$"):
         tiny_run()
-    resumes_exactly(2, **{"update.micro_batch_tokens": 1000})
+    resumes_exactly(3, **{"update.micro_batch_tokens": 1000})
 
 
 @pytest.mark.gpu
@@ -142,7 +139,7 @@ def test_a_gpu_that_really_runs_out_of_memory_loses_nothing(tiny_run):
         trainer.updater.micro_batch_tokens = 10**6
         trainer.prompts = [prompt * 20 for prompt in trainer.prompts]  # more than is cached
 
-    message = "ran out of memory.*step-00000002$"
+    message = "ran out of memory.*step-00000003$"
     try:
         with before_step(4, take_the_memory_away), pytest.raises(UserError, match=message):
             tiny_run(device="cuda")
@@ -150,24 +147,23 @@ def test_a_gpu_that_really_runs_out_of_memory_loses_nothing(tiny_run):
         torch.cuda.set_per_process_memory_fraction(1.0)
     with before_step(None, None) as begun:
         tiny_run(device="cuda")
-    assert begun == [3, 4, 5, 6, 7, 8]
+    assert begun == [4, 5, 6, 7, 8]
 
 
-def test_a_linear_schedule_carries_on_where_it_stopped(tiny_run):
+def test_a_linear_schedule_carries_on_where_it_stopped(tiny_run, stop_at):
     linear = {"update.schedule": "linear", "update.learning_rate": 8e-4}
-    with before_step(4, run_out_of_memory), pytest.raises(UserError):
-        tiny_run(**linear)
-    rates = []  # that of the step before
-    with before_step(5, lambda t: rates.append(t.updater.optimizer.param_groups[0]["lr"])):
-        tiny_run(**linear)
-    assert rates == [pytest.approx(5e-4)]
+    stop_at(3, **linear)
+    assert tiny_run(**linear).metrics[4]["learning_rate"] == pytest.approx(5e-4)
 
 
 def other_reward(completions, **_):
     return [len(text) for text in completions]
 
 
-@pytest.mark.parametrize("what", ["seed", "update.kl", "data", "reward code", "model", "code"])
+@pytest.mark.parametrize(
+    "what",
+    ["seed", "update.kl", "the problems", "the rewards' code", "the start weights", "the code"],
+)
 def test_another_runs_checkpoint_is_named_and_left_alone(
     tiny_run, stop_at, caplog, monkeypatch, what
 ):
@@ -176,45 +172,36 @@ def test_another_runs_checkpoint_is_named_and_left_alone(
     changes = {
         "seed": {"seed": 1},
         "update.kl": {"update.kl": 0},
-        "data": {"problems": [{"question": "Why?"}]},
-        "reward code": {"reward": other_reward},
-        "model": {"model": str(theirs)},  # a checkpoint is also a model to start from
-        "code": {},
+        "the problems": {"problems": [{"question": "Why?"}]},
+        "the rewards' code": {"reward": other_reward},
+        "the start weights": {"model": str(theirs)},  # a checkpoint is also a model to start from
+        "the code": {},
     }[what]
-    if what == "code":
-        upgrade(monkeypatch)
-    else:
-        changes["train.resume_after_upgrade"] = True  # which must excuse nothing else
+    if what == "the code":
+        monkeypatch.setattr("drgrpo.records.fingerprint.of_code", lambda *entries: "edited")
 
     with caplog.at_level(logging.WARNING), before_step(None, None) as begun:
-        tiny_run(**changes, **{"train.max_minutes": 1e-9})
+        tiny_run(**changes, **{"train.max_minutes": 1e-9}, resume=True)
     assert begun == [1]
-    ending = ". To carry on from it" if what == "code" else "\n"
-    assert f"which differs in: {what}{ending}" in caplog.text
+    assert what in caplog.text.partition("which differs in: ")[2]
     assert saved() == [theirs]
 
 
-def test_a_run_can_carry_on_after_an_upgrade(tiny_run, stop_at, monkeypatch, outputs, unbroken):
+def test_a_checkpoint_resumes_across_an_upgrade(stop_at, resumes_exactly):
     stop_at(3)
-    theirs = saved()
-    old_code = json.loads((theirs[-1] / "state.json").read_text())["identity"]["code"]
-    upgrade(monkeypatch)
-    stopping = before_step(5, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    with stopping as begun, pytest.raises(UserError, match="Stopped"):
-        tiny_run(**{"train.resume_after_upgrade": True})
-    assert begun == [4, 5]
-    ours = max(saved(), key=lambda folder: folder.name)
-    assert json.loads((ours / "state.json").read_text())["earlier_code"] == [old_code]
-
-    tiny_run()
-    assert outputs(Path.cwd()) == outputs(unbroken)
-    assert saved() == theirs
+    file = saved()[-1] / "state.json"
+    state = json.loads(file.read_text())
+    state["inputs"] |= {"version": "0.2.9", "code": "older"}
+    file.write_text(json.dumps(state))
+    resumes_exactly(3)
+    assert read_record(Path("results/python/train")).details["earlier_code"] == ["0.2.9"]
+    assert saved() == []
 
 
 def test_a_newer_format_is_refused_and_kept(tiny_run, stop_at):
     stop_at(1)
     file = saved()[0] / "state.json"
-    file.write_text(json.dumps({"format": 2}))
+    file.write_text(json.dumps({"format": 3}))
     with pytest.raises(UserError, match="newer drgrpo"):
         tiny_run()
     assert file.exists()

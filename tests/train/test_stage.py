@@ -1,17 +1,15 @@
-import hashlib
 import json
 import statistics
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drgrpo.config.load import load_config
-from drgrpo.data.prepare import prepare_data
 from drgrpo.errors import UserError
 from drgrpo.rewards.checkers import GRADER
+from drgrpo.stages.changes import inputs_of
+from drgrpo.stages.running import run_stage
 from drgrpo.train.stage import train
 
 
@@ -39,10 +37,9 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
             "train": {"validate_every": 2},
         }
     )
-    config.folder("prepare_data").mkdir(parents=True)
-    prepare_data(config, config.folder("prepare_data"))
+    run_stage(config, "prepare_data")
     tracker = Recorder()
-    outcome = train(config, config.folder("train"), tracker)
+    outcome = train(config, config.folder("train"), tracker, inputs_of(config, "train"))
 
     lines = (config.folder("train") / "metrics.jsonl").read_text().splitlines()
     assert tracker.rows == [json.loads(line) for line in lines]
@@ -50,17 +47,6 @@ def test_each_preset_trains_and_tells_the_tracker_what_it_writes(tiny_model_fold
     assert [row["step"] for row in tracker.rows if "validation_accuracy" in row] == [0, 2, 3]
     assert list(tracker.tables) == [("samples", 1), ("samples", 2), ("samples", 3)]
     assert (outcome.details["steps"], outcome.details["grader"]) == (3, GRADER)
-
-
-def test_the_outcome_pins_the_users_reward_code(tiny_model_folder, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    source = b"def f(completions): return [0] * len(completions)"
-    Path("mine.py").write_bytes(source)
-    settings = {"preset": "cpu", "model": str(tiny_model_folder), "steps": 1}
-    config = load_config(settings | {"reward.functions": ["mine.py:f"]})
-    prepare_data(config, config.folder("prepare_data"))
-    details = train(config, config.folder("train"), None).details
-    assert details["reward_code_hash"] == hashlib.sha256(source).hexdigest()
 
 
 def test_the_reward_rises(tiny_run):

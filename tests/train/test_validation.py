@@ -42,7 +42,7 @@ def say(monkeypatch, texts):
 
     monkeypatch.setattr(Engine, "generate", noting)
     monkeypatch.setattr(
-        "drgrpo.episodes.task.completion_texts", lambda *_: [texts[n] for n in ended]
+        "drgrpo.episodes.task.completion_texts", lambda *_: [texts[n % len(texts)] for n in ended]
     )
 
 
@@ -154,7 +154,7 @@ def best_at_3(completion_ids, trainer_state):
 
 def test_the_best_model_is_kept_through_a_crash(tiny_run, monkeypatch, caplog):
     after_3 = tiny_run(reward=best_at_3, steps=3, run="short").model
-    with monkeypatch.context() as patch, pytest.raises(drgrpo.UserError, match="step-00000006"):
+    with monkeypatch.context() as patch, pytest.raises(drgrpo.UserError, match="step-00000007"):
         patch.setenv("FAIL_AT", "7")
         tiny_run(reward=best_at_3, **BEST)
     os.truncate(max(Path().glob("results/python/checkpoints/*/*/best.safetensors")), 9)
@@ -172,7 +172,7 @@ def test_the_best_model_is_kept_through_a_crash(tiny_run, monkeypatch, caplog):
 def test_without_functions_the_best_is_the_last_of_the_most_accurate(fit, monkeypatch):
     accuracies = iter([0.2, 0.6, 0.6, 0.4])
     monkeypatch.setattr(
-        "drgrpo.train.stage.validate",
+        "drgrpo.train.run.validate",
         lambda task, problems, step: {
             "validation_accuracy": next(accuracies),
             "validation_reward": step,

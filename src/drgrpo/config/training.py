@@ -47,10 +47,10 @@ class TrainConfig(Section):
     """Validation also draws this many samples at training's temperature, for pass@k."""
     checkpoint_every: PositiveInt = 100
     """Steps between checkpoints."""
+    checkpoint_minutes: PositiveFloat = 10.0
+    """A checkpoint is also written after the first step that ends this long after the last one."""
     keep_checkpoints: PositiveInt = 2
     """How many are kept. One more must fit on the disk while it is written."""
-    resume_after_upgrade: bool = False
-    """Resumes a checkpoint that differs in drgrpo's code alone."""
     max_minutes: PositiveFloat | None = None
     """Ends training normally after the first step that passes this time. A linear rate follows."""
     keep_best: bool = False

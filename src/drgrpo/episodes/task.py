@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from drgrpo.config import Config
@@ -81,7 +82,7 @@ class Task:
         )
         parts = [{name: of[row] for name, of in scores.parts.items()} for row in range(len(asked))]
         columns = asked, texts, map(len, ids), finished, right, scores.total, parts
-        episodes = [Episode(*row, scores.logged) for row in zip(*columns, strict=True)]
+        episodes = list(map(Episode, *columns, repeat(scores.logged)))
         rewarding = time.perf_counter() - rolled_out
         seconds = {"seconds_rollout": rolled_out - started, "seconds_reward": rewarding}
         return Played(episodes, rollout, seconds)

@@ -5,19 +5,17 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split
 from drgrpo.episodes.task import Draw, Task
-from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import as_row
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
 from drgrpo.records.outcome import Figure, Outcome
+from drgrpo.records.record import require_intact
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine
 from drgrpo.rollout.backend import compute_dtype
@@ -29,11 +27,10 @@ GSM8K_TEST_HASH = "2e8e4740ebe52e1fdb27c07f75b2957e7bbb4cfe5c73072da7398fd7353e2
 
 
 def evaluate(config: Config, folder: Path) -> Outcome:
-    problems = load_split(config, "test")
-    rewards = Rewards(config.reward)
     trained = config.folder("train") / "model"
-    if not trained.is_dir():
-        raise UserError(f"{trained} is missing: run train first, with the same `run`")
+    require_intact(config.folder("prepare_data"), "test.jsonl")
+    require_intact(trained.parent, "model/")
+    problems, rewards = load_split(config, "test"), Rewards(config.reward)
     folder.mkdir(parents=True, exist_ok=True)
 
     # One engine serves both models, and keeps its graphs. The GPU holds only the packed weights.
@@ -47,7 +44,7 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     log.info("Answering %d test problems before training", len(problems))
     before = after = _answer(task, problems)
     if config.steps:
-        _load_weights(decoder, trained)
+        decoder.load(load_model(str(trained), device="cpu"))
         log.info("Answering them after training")
         after = _answer(task, problems)
     for name, rows in (("before", before), ("after", after)):
@@ -71,14 +68,6 @@ def evaluate(config: Config, folder: Path) -> Outcome:
         for (measure, system), value in headline_values(summary).items()
     ]
     return Outcome(figures=figures, details=summary)
-
-
-def _load_weights(decoder: Decoder, folder: Path) -> None:
-    trained = load_model(str(folder), device=torch.device("cpu"))
-    try:
-        decoder.load(trained)
-    except (KeyError, RuntimeError):
-        raise UserError(f"{folder} was trained from another `model`: run train again") from None
 
 
 def _answer(task: Task, problems: list[Problem]) -> list[dict[str, Any]]:

@@ -143,7 +143,21 @@ class Started:
     objective: Sequence[Callable[..., Any]]  # likewise, the loss and the advantage
 
 
-def checkpoint_inputs(identity: Mapping[str, Any], now: Inputs, started: Started) -> Inputs:
+def state_inputs(stored: Mapping[str, Any], now: Inputs, started: Started) -> Inputs:
+    """What a checkpoint with this state.json was made from."""
+    if stored["format"] > 1:
+        return Inputs(**stored["inputs"])
+    return _identity_inputs(stored["identity"], now, started)
+
+
+def model_inputs(folder: Path, place: Mapping[str, Any], now: Inputs, started: Started) -> Inputs:
+    """The same for a finished training. The `fit` of 0.1 noted nothing, so it is taken on trust."""
+    if "identity" in place:
+        return _identity_inputs(place["identity"], now, started)
+    return recorded_inputs(folder, now, started.config) or now
+
+
+def _identity_inputs(identity: Mapping[str, Any], now: Inputs, started: Started) -> Inputs:
     """`now`, with the checkpoint's settings, and marked where its fingerprints differ."""
     config = started.config
     files, passed = reward_files(config.reward), list(map(_source, started.rewards))

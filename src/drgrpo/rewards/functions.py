@@ -5,7 +5,6 @@ import functools
 import inspect
 import math
 import os
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any, Self
 from drgrpo.config.reward import RewardFunction
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards.loading import FAILURES, describe_error, load_function, source_of
+from drgrpo.rewards.loading import FAILURES, describe_error, load_function
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole chat
 
@@ -86,15 +85,14 @@ class UserReward:
 
     @classmethod
     def wrap(cls, function: Callable[..., Any]) -> Self:
-        if not callable(function):
-            raise UserError(f"`rewards` holds {function!r:.80}: pass only functions")
         named = getattr(function, "func", function)  # through functools.partial
         return cls(function, getattr(named, "__name__", type(named).__name__))
 
     @functools.cached_property
     def reads_answer_as_text(self) -> bool:
         """By a parameter, or by a key of its **kwargs."""
-        names = {*self.parameters, *re.findall(r"""['"](\w+)['"]""", source_of(self.function))}
+        code = getattr(self.function, "__code__", None)
+        names = {*self.parameters, *(code.co_consts if code else ())}
         return "original_answer" not in names and not names.isdisjoint({"answer", "solution"})
 
     def __call__(self, batch: Batch) -> list[float]:

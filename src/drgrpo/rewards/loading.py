@@ -1,10 +1,8 @@
 """Loads a function that the config names: a reward, a loss or an advantage."""
 
-import functools
 import hashlib
 import importlib
 import inspect
-import re
 import sys
 import sysconfig
 import traceback
@@ -67,16 +65,12 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__} ({' '.join(str(error).split()):.300}){place}"
 
 
-def source_of(function: Any) -> str:
-    """A function's text or, where there is none (a REPL), its bytecode and constants."""
-    if isinstance(function, functools.partial):
-        bound = repr((function.args, function.keywords))
-        return source_of(function.func) + re.sub(r" at 0x\w+", "", bound)
-    try:
-        return inspect.getsource(function if inspect.isroutine(function) else type(function))
-    except (OSError, TypeError):
-        code = getattr(function, "__code__", None)
-        if code is None:
-            return type(function).__qualname__
-        constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
-        return repr((code.co_code, code.co_names, constants))
+def is_users(code: Any) -> bool:
+    """Whether a function or a module is the user's own, rather than ours or a library's."""
+    if inspect.isfunction(code):
+        file = code.__code__.co_filename
+    else:
+        file = getattr(code, "__file__", None) or getattr(code, "__name__", "")
+        if not file.endswith((".py", "__main__")):  # a notebook's module has no file
+            return False
+    return not file.startswith((NO_PLACE[0], "<frozen", *LIBRARIES))

@@ -1,6 +1,5 @@
 """Scores completions: the built-in answer reward plus the user's weighted functions."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +9,10 @@ from typing import Any
 
 from drgrpo.answers import find_number
 from drgrpo.config.reward import RewardConfig
-from drgrpo.config.task_files import reward_files
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
 from drgrpo.rewards.checkers import check_references, is_right, require_checker
 from drgrpo.rewards.functions import Batch, Prompt, UserReward
-from drgrpo.rewards.loading import source_of
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +34,7 @@ class Scores:
 class Rewards:
     def __init__(self, config: RewardConfig, functions: Sequence[Callable[..., Any]] = ()) -> None:
         """`functions` join those that the config names, with weight 1."""
-        if callable(functions) or isinstance(functions, str):
-            raise UserError("`rewards` is a list of functions: write rewards=[function]")
+        require_functions(functions)
         require_checker(config.checker)
         self.config = config
         self._warned: set[str] = set()
@@ -48,10 +44,6 @@ class Rewards:
         for position, function in enumerate(given, 1):
             taken = function.name in (BUILT_IN, *self.functions)
             self.functions[f"{function.name}_{position}" if taken else function.name] = function
-
-        sources = [file.read_bytes() for file in reward_files(config)]
-        sources += [source_of(function).encode() for function in functions]
-        self.fingerprint = hashlib.sha256(b"\0".join(sources)).hexdigest()
 
     def __call__(
         self,
@@ -128,6 +120,11 @@ class Rewards:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message, *values)
+
+
+def require_functions(functions: Any) -> None:
+    if not (isinstance(functions, list | tuple) and all(map(callable, functions))):
+        raise UserError(f"`rewards` is {functions!r:.80}: pass a list of functions")
 
 
 def _weighted_sum(rewards: Sequence[float], weights: Sequence[float]) -> float:

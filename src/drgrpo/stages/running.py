@@ -1,6 +1,5 @@
 """Runs one stage, with its lock, log, record and W&B run."""
 
-import inspect
 import logging
 import os
 import pkgutil
@@ -50,8 +49,7 @@ def run_stage(
         if stage in GPU_ONLY and not config.gpu:  # and so spares the imports
             return Outcome(skipped="there is no CUDA GPU")
         function = pkgutil.resolve_name(STAGES[stage].function)
-        more = [inputs] if "inputs" in inspect.signature(function).parameters else []
-        return function(config, folder, *([tracker, *more] if stage == "train" else []))
+        return function(config, folder, *([tracker, inputs] if stage == "train" else []))
 
     chosen = beyond_preset(config).keys() - {"run", "preset"} if given is None else given
     settings, home = Settings(config, frozenset(chosen)), config.folder(stage)
@@ -106,17 +104,6 @@ def run_fit(
         if not ranks.gather([])[0]:
             work(config, config.folder("train"), None, inputs)
     return ranks.gather(pinned)[0]
-
-
-def run_here(config: Config, stage: str, work: Callable[[Path, Tracker | None], Outcome]) -> None:
-    replaced.keep_start_model(config)
-    if _is_first_rank():
-        with _locked(config, stage):
-            inputs = inputs_of(config, stage).model_copy(update={"read": {}})
-            settings = Settings(config, frozenset(beyond_preset(config)) - {"run", "preset"})
-            _produce(settings, stage, lambda _, folder, tracker, __: work(folder, tracker), inputs)
-    else:
-        work(config.folder(stage), None)
 
 
 def _produce(settings: Settings, stage: str, work: Work, inputs: Inputs) -> Record:

@@ -21,7 +21,6 @@ SHAPE_NOTHING = (
     "train.checkpoint_every",
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
-    "train.resume_after_upgrade",
     "train.further",
 )
 TIMINGS = ("microbench", "time_baseline", "time_fused", "compare_peers")

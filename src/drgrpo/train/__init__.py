@@ -1,1 +1,1 @@
-"""The training loop, the update and their checkpoints."""
+"""The training loop, its order, metrics, checkpoints and stopping."""

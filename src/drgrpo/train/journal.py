@@ -1,17 +1,14 @@
-"""Keeps a run's metrics and samples: in memory for checkpoints, in files, and in the tracker."""
+"""Writes a run's metrics and samples to their files, the log and the tracker."""
 
 import json
 import logging
-import math
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from drgrpo import ranks
 from drgrpo.records.outcome import Tracker
-from drgrpo.train.checkpoints import write_failure
+from drgrpo.train.folders import write_failure
+from drgrpo.train.state import Row, RunState
 
-Row = dict[str, Any]
 LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share")
 VALIDATED = ("validation_reward", "validation_accuracy")
 log = logging.getLogger(__name__)
@@ -22,21 +19,10 @@ class Journal:
 
     def __init__(self, folder: Path, tracker: Tracker | None) -> None:
         self.folder, self.tracker = folder, tracker
-        self.writes = ranks.index() == 0
-        self.metrics: list[Row] = []
-        self.samples: list[Row] = []
-        self._write("metrics", [], "w")
-        self._write("samples", [], "w")
+        self._written: dict[str, int] = {}
 
-    def add(self, metrics: list[Row], samples: list[Row]) -> None:
-        # JSON has no NaN or infinity.
-        metrics = [{key: row[key] for key in row if math.isfinite(row[key])} for row in metrics]
-        self.metrics += metrics
-        self.samples += samples
-        self._write("metrics", metrics, "a")
-        self._write("samples", samples, "a")
-        if not self.writes:
-            return
+    def catch_up(self, state: RunState) -> None:
+        metrics, samples = self._add("metrics", state.metrics), self._add("samples", state.samples)
         for row in metrics[-1:]:
             shown = (f"{name} {row[name]:.3f}" for name in LOGGED + VALIDATED if name in row)
             log.info("Step %d: %s", row["step"], ", ".join(shown))
@@ -46,13 +32,13 @@ class Journal:
             for step, rows in groupby(samples, lambda row: row["step"]):
                 self.tracker.table("samples", step, list(rows))
 
-    def _write(self, name: str, rows: list[Row], mode: str) -> None:
-        if not self.writes:
-            return
-        path = self.folder / f"{name}.jsonl"
+    def _add(self, name: str, rows: list[Row]) -> list[Row]:
+        path, written = self.folder / f"{name}.jsonl", self._written.get(name, 0)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with path.open(mode) as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows)
+            with path.open("a" if written else "w") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows[written:])
         except OSError as error:
             raise write_failure(path, error) from error
+        self._written[name] = len(rows)
+        return rows[written:]

@@ -16,23 +16,26 @@ from drgrpo.episodes.episode import Episode
 from drgrpo.episodes.task import Draw, Task
 from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
+from drgrpo.records.migrate import Started
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.train.faults import memory_explained
 from drgrpo.train.metrics import mixed_groups, summarise
 from drgrpo.train.order import Order
 from drgrpo.train.setup import engine_and_updater, start_weights
+from drgrpo.train.stopping import Stops
 from drgrpo.update.extremes import keep_extremes
 from drgrpo.update.losses import Objective
 
 
 @dataclass(frozen=True)
 class Passed:
-    """The functions that a caller in Python passes, beside those that the config names."""
+    """What a caller in Python passes, beside the functions that the config names."""
 
     rewards: Sequence[Callable[..., Any]] = ()
     loss: Callable[..., Any] | None = None
     advantage: Callable[..., Any] | None = None
     on_step: Callable[[dict[str, float]], object] | None = None
+    resume: bool | None = None
 
 
 class Trainer:
@@ -60,6 +63,7 @@ class Trainer:
         self.task = Task(config, self.engine, self.tokenizer, self.rewards)
         revisits = int(config.rollout.revisit * config.rollout.prompts)
         self.order = Order(len(problems), config.seed, revisits)
+        self.stops = Stops()
 
     def step(self, step: int) -> tuple[dict[str, float], list[Episode]]:
         """One step, counted from 1. Returns its metrics and every rank's episodes."""
@@ -69,18 +73,26 @@ class Trainer:
         mine = ranks.share(chosen)
         problems, prompts = [self.problems[i] for i in mine], [self.prompts[i] for i in mine]
 
-        episodes, rollout, seconds = self.task.play(problems, prompts, self._draw(step), step - 1)
-        rewards = torch.tensor([episode.reward for episode in episodes]).view(len(mine), -1)
+        with self.stops.at_once():
+            played = self.task.play(problems, prompts, self._draw(step), step - 1)
+        rewards = torch.tensor([each.reward for each in played.episodes]).view(len(mine), -1)
+        episodes = ranks.gather(played.episodes)  # and no rank updates if another has stopped
 
-        rollout, rewards = keep_extremes(rollout, rewards, config.update.extremes)
-        with memory_explained(config, self.updater.micro_batch_tokens):
+        rollout, rewards = keep_extremes(played.rollout, rewards, config.update.extremes)
+        with self.stops.on_insisting(), memory_explained(config, self.updater.micro_batch_tokens):
             learned = self.updater.step(prompts, rollout, rewards)
 
-        episodes = ranks.gather(episodes)
         mixed = mixed_groups(episodes, config.rollout.group_size)
         self.order.note(chosen, mixed)
         metrics = summarise(episodes, mixed, time.perf_counter() - started, config.reward)
-        return metrics | learned | seconds, episodes
+        return metrics | learned | played.seconds, episodes
+
+    def started(self) -> Started:
+        """What training starts from. Ask before any weight is loaded or trained."""
+        weights = dict(self.model.named_parameters()) | self.weights.trained
+        objective = [*filter(None, (self.passed.loss, self.passed.advantage))]
+        data = self.problems, self.validation, self.prompts
+        return Started(self.config, *data, weights, self.passed.rewards, objective)
 
     def _draw(self, step: int) -> Draw:
         settings = self.config.rollout
