@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -32,10 +34,13 @@ def odd_only(number):
 """
 
 
-def reproduce(model, stages=("prepare_data", "train", "evaluate", "report"), **changes):
+def reproduce(
+    model, stages=("prepare_data", "train", "evaluate", "report"), answers=False, **changes
+):
     Path("mine.py").write_text(REWARDS)
     chats = [[SYSTEM, {"role": "user", "content": "?" * n}] for n in range(1, 41)]
-    lines = [json.dumps({"prompt": chat, "number": n}) for n, chat in enumerate(chats)]
+    answer = {"answer": "2x+1"} if answers else {}
+    lines = [json.dumps({"prompt": chat, "number": n} | answer) for n, chat in enumerate(chats)]
     Path("chats.jsonl").write_text("\n".join(lines))
     functions = ["mine.py:mean_id", {"function": "mine.py:odd_only", "weight": 2}]
     settings = {"run": "chat", "model": str(model), "data": "chats.jsonl", "steps": 2}
@@ -111,3 +116,48 @@ def test_no_steps_score_the_start_model_in_one_pass(tiny_model_folder, made_once
     assert ", untrained (95%: " in summary(RUN)
     assert (RUN / "report/learning.png").exists()
     assert audit(RUN) == []
+
+
+def test_a_grader_that_is_off_gives_no_accuracy_anywhere(tiny_model_folder):
+    passing = {"train.pass_at": 2, "evaluation.pass_at": [2]}
+    reproduce(tiny_model_folder, answers=True, **{"reward.correct": 0}, **passing)
+    files = [
+        *RUN.glob("logs/*.log"),
+        *RUN.glob("report/*.[ch][st][vm]*"),
+        RUN / "train/metrics.jsonl",
+    ]
+    for text in (summary(RUN), str(list_runs()), *map(Path.read_text, files)):
+        assert not {"accuracy", "length_wrong", "pass_at_k"} & {
+            *re.split(r"\W|validation_", text.lower())
+        }
+    assert "reward/mean_id" in summary(RUN)
+    assert audit(RUN) == []
+
+
+def test_a_reward_file_that_changes_folder_keeps_it_and_moves_no_result(tiny_model_folder):
+    Path("task").mkdir()
+    Path("task/scale").write_text("3")
+    Path("moves.py").write_text(
+        "import os\nos.chdir('task')\n"
+        "def f(completions):\n"
+        "    return [int(open('scale').read())] * len(completions)\n"
+    )
+    model = os.path.relpath(tiny_model_folder)
+    stages = ("prepare_data", "train", "evaluate")
+    reproduce(model, stages, reward={"cut_off": None, "functions": ["moves.py:f"]})
+    assert {row["reward"] for row in read_rows(RUN / "evaluate/after.jsonl")} == {3}
+    assert (RUN / "train/model/config.json").exists()
+    assert not Path("task/results").exists()
+
+
+def test_intervals_from_the_series_that_0_2_used_pass_their_audit(chat_run, made_up):
+    def by_the_series(record, version):
+        gain = record["details"]["rewards"]["reward/mean_id"]["before"]
+        gain["high"] = gain["mean"] + (gain["high"] - gain["mean"]) * 0.9995
+        record["format"] = version
+
+    shutil.rmtree(RUN / "report")
+    made_up.forge(RUN / "evaluate", lambda record: by_the_series(record, 2))
+    assert "before.high is" in "".join(audit(RUN))
+    made_up.forge(RUN / "evaluate", lambda record: by_the_series(record, 1))
+    assert "before.high is" not in "".join(audit(RUN))

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -97,3 +99,24 @@ def test_weights_or_a_split_that_are_not_the_recorded_ones_are_refused(config, t
     split.write_text(split.read_text().partition("\n")[2])
     with pytest.raises(UserError, match=r"test\.jsonl is not what prepare_data wrote"):
         evaluate(config, config.folder("evaluate"))
+
+
+def test_before_is_the_revision_that_was_trained_from(config, tiny_model, monkeypatch):
+    repository = Path("hub/models--someone--tiny").absolute()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def publish(commit, seed):
+        shutil.copytree(config.model, repository / "snapshots" / commit)
+        tiny_model(seed=seed).save_pretrained(repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    on_the_hub = config.model_copy(update={"model": "someone/tiny", "steps": 0})
+    publish("a" * 40, seed=0)
+    for stage in ("prepare_data", "train", "evaluate"):
+        run_stage(on_the_hub, stage)
+    before = kept(config, "before")
+    publish("b" * 40, seed=1)
+    run_stage(on_the_hub, "evaluate")
+    assert kept(config, "before") == before

@@ -1,5 +1,8 @@
 import asyncio
+import json
+import pickle
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -127,23 +130,46 @@ def test_chat_prompts_give_each_function_its_own_messages_as_in_trl():
     assert chat[0]["content"] == "Be brief." and scores.total == [1]
 
 
-@pytest.mark.parametrize(
-    ("source", "warnings"),
-    [
-        ("def f(answer): return [0, 0]", 1),
-        ("def f(solution, **_): return [0, 0]", 1),
-        (returning("[a == 1 for a in kwargs['answer']]"), 1),
-        ("def f(answer, original_answer): return [0, 0]", 0),
-        (returning("[0, 0]"), 0),
-    ],
-)
-def test_a_function_that_gets_a_number_as_text_is_warned_once(source, warnings, caplog):
-    rewards = load(source)
-    rewards.check(PROBLEMS[1:])
-    assert not caplog.records
-    rewards.check(PROBLEMS)
-    rewards(PROBLEMS, ["p"] * 2, [""] * 2, [[]] * 2, [True] * 2)
-    assert caplog.text.count("`original_answer`") == warnings
+@pytest.mark.parametrize("value", [4, 2.5, True, [1, 2], "So it is 4."])
+def test_an_answer_is_text_and_equals_the_datas_value(value):
+    def compares(answer, solution):
+        for each in (answer[0], solution[0], pickle.loads(pickle.dumps(answer[0]))):
+            assert (each == value, value == each, each != value) == (True, True, False)
+            assert each == "4" and each in {"4"} and each in [value] and each.strip() == "4"
+            assert each != 5 and each != "5" and json.dumps(each) == '"4"'
+        return [1]
+
+    problem = Problem("?", "4", original_answer=value)
+    assert Rewards(RewardConfig(), [compares])([problem], ["p"], [""], [[]], [True]).total == [1]
+
+
+def test_each_completion_has_its_own_copy_of_every_value():
+    def pops(nums, board, original_answer, prompts, lock):
+        edited = zip(nums, board, original_answer, prompts, strict=True)
+        return [n.pop() + b["row"].pop() + a.pop() + p[0]["tags"].pop() for n, b, a, p in edited]
+
+    extra = {"nums": [1, 2], "board": {"row": [10, 20]}, "lock": threading.Lock()}
+    problem = Problem("?", "", extra, original_answer=[100, 200])
+    chat = [{"role": "user", "content": "?", "tags": [1000, 2000]}]
+    rewards = Rewards(RewardConfig(), [pops, pops])
+    for _ in range(2):
+        assert rewards([problem] * 2, [chat] * 2, [""] * 2, [[]] * 2, [1] * 2).total == [4444] * 2
+    assert extra["nums"] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["mine.py", "json.py", "my-rewards.v2.py"])
+def test_a_file_of_any_name_may_use_a_spawned_pool(name):
+    Path(name).write_text(
+        "from concurrent.futures import ProcessPoolExecutor\n"
+        "from multiprocessing import get_context\n"
+        "def size(text): return len(text)\n"
+        "def f(texts):\n"
+        "    with ProcessPoolExecutor(1, get_context('spawn')) as pool:\n"
+        "        return list(pool.map(size, texts))\n"
+    )
+    Path("elsewhere").mkdir()
+    Path(name).rename(f"elsewhere/{name}")
+    assert load_function(f"elsewhere/{name}:f", "reward.functions")(["ab", "c"]) == [2, 1]
 
 
 @pytest.mark.parametrize("spec", ["mine.py", "gone.py:f", "mine.py:g", "no_such_module:f"])

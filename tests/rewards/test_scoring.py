@@ -5,6 +5,7 @@ import pytest
 
 from drgrpo.config.reward import RewardConfig
 from drgrpo.data import Problem
+from drgrpo.errors import UserError
 from drgrpo.rewards.scoring import Rewards
 
 COMPLETIONS = ["#### 4", "It is 4", "#### 5", "No idea", "#### 4"]
@@ -70,10 +71,27 @@ def test_a_function_that_is_only_logged_gives_no_verdict():
     assert scores.total == exactly([nan, -1])
 
 
-@pytest.mark.parametrize(("cut_off", "warned"), [(0, True), (-1, False), (None, False)])
-def test_a_cut_off_reward_that_beats_finished_completions_is_pointed_out(cut_off, warned, caplog):
-    score([only_fives], cut_off=cut_off)
-    assert ("lower reward.cut_off" in caplog.text) is warned
+@pytest.mark.parametrize(
+    ("settings", "total"),
+    [
+        ({}, [-1, -3, -3, 2, 1, 0, -2, -2, -2]),
+        ({"cut_off": 0}, [-1, -3, 0, 2, 1, 0, 0, 0, 0]),
+    ],
+)
+def test_unless_its_reward_is_given_a_cut_off_row_beats_none_of_its_group(settings, total):
+    rewards = Rewards(RewardConfig(**settings), [lambda: [-1, -3, 5, 2, 1, 5, -1, -2, None]])
+    finished = [True, True, False] * 2 + [False] * 3
+    scores = rewards([Problem("q", "")] * 9, ["p"] * 9, [""] * 9, [[1]] * 9, finished, group_size=3)
+    assert scores.total == total
+
+
+def test_a_penalty_for_a_wrong_number_cannot_be_dodged_by_rambling():
+    assert score(wrong_number=-1).total == [1, 1, -1, 0, -1]
+
+
+def test_a_run_with_no_reward_at_all_is_refused():
+    with pytest.raises(UserError, match="Nothing can be rewarded"):
+        Rewards(RewardConfig(correct=0)).check([Problem("q", 4)])
 
 
 def test_functions_that_share_a_name_are_logged_apart():

@@ -39,11 +39,11 @@ class RewardFunction(Section):
 
 class RewardConfig(Section):
     correct: float = 1.0
-    """For a right answer. With this and `wrong_number` at 0, the built-in reward is off."""
+    """For a right answer. With this and `wrong_number` at 0, the built-in grader is off."""
     wrong_number: float = 0.0
     """For a wrong answer that is a number."""
-    cut_off: float | None = 0.0
-    """The whole reward of a completion that reaches the cap. Null scores it like any other."""
+    cut_off: float | Literal["auto"] | None = "auto"
+    """A cut-off row's reward. `auto` is 0, or its group's lowest. Null scores it as any other."""
     grading: Literal["lenient", "strict"] = "lenient"
     """`lenient` or `strict`: the grade that is rewarded and validated."""
     marker: Marker = "hashes"
@@ -52,3 +52,8 @@ class RewardConfig(Section):
     """`builtin`, or `math_verify` for formulas too. `auto` is `builtin` where that suffices."""
     functions: tuple[RewardFunction, ...] = ()
     """Each is `file.py:name`, or has `function`, `weight` (1) and `messages` (false)."""
+
+    @property
+    def grades(self) -> bool:
+        """Whether the built-in grader is on."""
+        return bool(self.correct or self.wrong_number)

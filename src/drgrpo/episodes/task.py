@@ -78,6 +78,7 @@ class Task:
             finished,
             step=step,
             steps=max(self.config.steps, 1),  # a user's schedule may divide by it
+            group_size=draw.group_size,
             right=right,
         )
         parts = [{name: of[row] for name, of in scores.parts.items()} for row in range(len(asked))]

@@ -2,8 +2,9 @@
 
 It holds the problem (`index`, `question`, `answer`, a chat's `messages`), the `completion` with its
 count of `tokens` and whether it `finished`, and the `strict` and `lenient` grades with the
-`marker`, `checker` and `grader` version (1 if absent) behind them. Reward functions add the total
-`reward` and the unweighted `rewards`, and pass@k adds the `samples`.
+`marker`, `checker` (null with the grader off) and `grader` version (1 if absent) behind them.
+Reward functions add the total `reward` and the unweighted `rewards`,
+and pass@k adds the `samples`.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,8 @@ Row = Mapping[str, Any]
 
 def as_row(index: int, episode: Episode, config: RewardConfig) -> dict[str, Any]:
     row = {"format": FORMAT, "index": index} | episode.transcript() | {"tokens": episode.tokens}
-    row |= {"grader": checkers.GRADER, "marker": config.marker, "checker": config.checker}
+    checker = config.checker.replace("auto", "builtin") if config.grades else None
+    row |= {"grader": checkers.GRADER, "marker": config.marker, "checker": checker}
     row |= episode.rewards() if config.functions else {}
     row["strict"], row["lenient"] = regrade(row) if is_graded(row) else (None, None)
     return row
@@ -42,8 +44,8 @@ def is_formatted(row: Row) -> bool:
 
 
 def is_graded(row: Row) -> bool:
-    """A problem with no answer has no grade. Before rows held rewards, it was counted as wrong."""
-    return bool(row["answer"]) or "rewards" not in row
+    """Not with the grader off, nor with no answer. Before rows held rewards, that was wrong."""
+    return bool(row.get("checker", "builtin") and (row["answer"] or "rewards" not in row))
 
 
 def reward_values(row: Row) -> dict[str, float | None]:

@@ -15,7 +15,7 @@ from drgrpo.evaluate.wording import in_words
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
 from drgrpo.records.outcome import Figure, Outcome
-from drgrpo.records.record import require_intact
+from drgrpo.records.record import read_record, require_intact
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine
 from drgrpo.rollout.backend import compute_dtype
@@ -33,9 +33,11 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     problems, rewards = load_split(config, "test"), Rewards(config.reward)
     folder.mkdir(parents=True, exist_ok=True)
 
+    # The hub's model may have changed since training.
+    revision = None if Path(config.model).is_dir() else read_record(trained.parent).model_revision
     # One engine serves both models, and keeps its graphs. The GPU holds only the packed weights.
-    tokenizer, device = load_tokenizer(config.model, config.model_revision), default_device()
-    model = load_model(config.model, config.model_revision, device="cpu")
+    tokenizer, device = load_tokenizer(config.model, revision), default_device()
+    model = load_model(config.model, revision, device="cpu")
     decoder, stops = Decoder(model, compute_dtype(device), device), eos_ids(model, tokenizer)
     engine = Engine(
         model, vocab_size=len(tokenizer), eos_ids=stops, kernels=config.kernels, _decoder=decoder

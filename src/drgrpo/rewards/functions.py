@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, Self
@@ -15,13 +16,42 @@ from typing import Any, Self
 from drgrpo.config.reward import RewardFunction
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards.loading import FAILURES, describe_error, load_function
+from drgrpo.rewards.loading import FAILURES, describe_error, load_function, users_folder
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a user's message, or a whole chat
 
 
 class CompletionError(UserError):
     """A function failed on what it was given, and not by its signature or its result's form."""
+
+
+class Answer(str):
+    """Text that also equals the data's own value, which a function written for TRL expects."""
+
+    _value: Any
+
+    @classmethod
+    def of(cls, problem: Problem) -> str:
+        if problem.original_answer is None:
+            return problem.answer
+        answer = cls(problem.answer)
+        answer._value = problem.original_answer
+        return answer
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other or self._value == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def _copy(value: Any) -> Any:
+    if not isinstance(value, str | int | float):
+        with suppress(TypeError):  # what cannot be copied, such as a connection, is shared
+            return deepcopy(value)
+    return value
 
 
 @dataclass(frozen=True)
@@ -35,11 +65,11 @@ class Batch:
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
     def arguments(self, rows: Sequence[int], messages: bool) -> dict[str, Any]:
-        """Fresh lists each time, so that a function which edits them harms no other."""
+        """Each completion has its own copy of every value, so that an edit harms nothing else."""
 
         def spoken(role: str, said: Prompt, row: int) -> Any:
             if not isinstance(said, str):
-                return [dict(message) for message in said]
+                return [{key: _copy(part) for key, part in message.items()} for message in said]
             chat = messages or not isinstance(self.prompts[row], str)
             return [{"role": role, "content": said}] if chat else said
 
@@ -50,14 +80,14 @@ class Batch:
         columns = {name for problem in self.problems for name in problem.extra}
         return {
             # A column with one of these three names takes its place.
-            "solution": [problem.answer for problem in problems],
+            "solution": list(map(Answer.of, problems)),
             "original_answer": [
-                problem.answer if problem.original_answer is None else problem.original_answer
-                for problem in problems
+                each.answer if each.original_answer is None else _copy(each.original_answer)
+                for each in problems
             ],
             "question": [problem.question for problem in problems],
-            **{name: [problem.extra.get(name) for problem in problems] for name in columns},
-            "answer": [problem.answer for problem in problems],
+            **{name: [_copy(each.extra.get(name)) for each in problems] for name in columns},
+            "answer": list(map(Answer.of, problems)),
             "prompts": [spoken("user", self.prompts[i], i) for i in rows],
             "completions": [spoken("assistant", self.completions[i], i) for i in rows],
             "completion_ids": [list(self.completion_ids[i]) for i in rows],
@@ -88,13 +118,6 @@ class UserReward:
         named = getattr(function, "func", function)  # through functools.partial
         return cls(function, getattr(named, "__name__", type(named).__name__))
 
-    @functools.cached_property
-    def reads_answer_as_text(self) -> bool:
-        """By a parameter, or by a key of its **kwargs."""
-        code = getattr(self.function, "__code__", None)
-        names = {*self.parameters, *(code.co_consts if code else ())}
-        return "original_answer" not in names and not names.isdisjoint({"answer", "solution"})
-
     def __call__(self, batch: Batch) -> list[float]:
         """NaN stands for the function's None."""
         rows = range(len(batch.completions))
@@ -117,6 +140,7 @@ class UserReward:
             )
         return [self._checked(value, batch, row) for row, value in enumerate(values)]
 
+    @users_folder()
     def _call(self, batch: Batch, rows: Sequence[int]) -> Any:
         arguments = batch.arguments(rows, self.messages)
         if not any(p.kind is p.VAR_KEYWORD for p in self.parameters.values()):

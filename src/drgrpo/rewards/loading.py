@@ -1,22 +1,24 @@
 """Loads a function that the config names: a reward, a loss or an advantage."""
 
-import hashlib
 import importlib
 import inspect
+import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from drgrpo.errors import UserError
+from drgrpo.rewards.files import module_name
 
 # What to catch around a user's code. Let through, its sys.exit(0) would look like success.
 FAILURES = (Exception, SystemExit)
 NO_PLACE = (f"{Path(__file__).parents[1]}/", "<")  # our own files, and code with no file
 LIBRARIES = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
+_moved_to: dict[Path, Path] = {}  # by our own working folder
 
 
 def load_function(spec: str, setting: str) -> Callable[..., Any]:
@@ -32,7 +34,8 @@ def load_function(spec: str, setting: str) -> Callable[..., Any]:
     if folder not in sys.path:
         sys.path.append(folder)  # last, so that a user's file never hides a library
     try:
-        module = _run_file(path) if is_file else importlib.import_module(source)
+        with users_folder():
+            module = importlib.import_module(module_name(path) if is_file else source)
     except FAILURES as error:
         raise UserError(f"{setting}: importing {source} raised {describe_error(error)}") from error
     function = getattr(module, name, None)
@@ -41,19 +44,18 @@ def load_function(spec: str, setting: str) -> Callable[..., Any]:
     return function
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Runs each version of a file once. Python's own caches can miss a quick edit."""
-    source = path.read_bytes()
-    name = f"drgrpo_reward_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
+@contextmanager
+def users_folder() -> Iterator[None]:
+    """The user's code keeps its own working folder, so its os.chdir moves none of our files."""
+    ours = Path.cwd()
+    with chdir(ours):
+        with suppress(OSError):  # it may have been a temporary one
+            os.chdir(_moved_to.get(ours, ours))
         try:
-            exec(compile(source, path, "exec"), module.__dict__)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+            yield
+        finally:
+            with suppress(OSError):
+                _moved_to[ours] = Path.cwd()
 
 
 def describe_error(error: BaseException) -> str:

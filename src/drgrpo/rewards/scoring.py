@@ -1,6 +1,5 @@
 """Scores completions: the built-in answer reward plus the user's weighted functions."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from drgrpo.data import Problem
 from drgrpo.errors import UserError
 from drgrpo.rewards.checkers import check_references, is_right, require_checker
 from drgrpo.rewards.functions import Batch, Prompt, UserReward
-
-log = logging.getLogger(__name__)
 
 BUILT_IN = "answer"
 
@@ -37,7 +34,6 @@ class Rewards:
         require_functions(functions)
         require_checker(config.checker)
         self.config = config
-        self._warned: set[str] = set()
         self.marker = config.marker if config.grading == "strict" else None
         self.functions: dict[str, UserReward] = {}
         given = [*map(UserReward.load, config.functions), *map(UserReward.wrap, functions)]
@@ -55,20 +51,19 @@ class Rewards:
         *,
         step: int | None = 0,
         steps: int = 0,
+        group_size: int | None = None,
         right: Sequence[bool | None] | None = None,
     ) -> Scores:
         """Every list has one entry per completion. `step` counts the updates made so far.
 
         With None for it, the user's functions are left out. `right` is what `grade` gives, for a
-        caller who has it already.
+        caller who has it already. With no `group_size`, the completions are one group.
         """
-        cut_off = self.config.cut_off
-        counted = [bool(ended) or cut_off is None for ended in finished]
+        counted = [bool(ended) or self.config.cut_off is None for ended in finished]
         right = right or list(map(self.grade, completions, (each.answer for each in problems)))
         parts = {BUILT_IN: list(map(self._built_in, completions, right, counted))}
         weights = [1.0]
 
-        self._warn_of_typed_answers(problems)
         batch = Batch(problems, prompts, completions, completion_ids, step or 0, steps)
         for name, function in self.functions.items() if step is not None else ():
             parts[name] = function(batch)
@@ -76,23 +71,20 @@ class Rewards:
         total = [_weighted_sum(row, weights) for row in zip(*parts.values(), strict=True)]
         logged = {f"{k}_logged" if k in parts else k: fmean(v) for k, v in batch.metrics.items()}
 
-        if cut_off is not None and not all(counted):
-            total = [r if counts else cut_off for r, counts in zip(total, counted, strict=True)]
-            if self.functions and any(reward < cut_off for reward in total):
-                self._warn_once(
-                    "A cut-off completion gets %g, which is more than some finished ones get, so "
-                    "rambling pays: lower reward.cut_off, or set it to null",
-                    cut_off,
-                )
+        size = group_size or len(total)
+        for group in (slice(start, start + size) for start in range(0, len(total), size)):
+            total[group] = self._with_cut_offs(total[group], counted[group])
         return Scores(total, parts, logged)
 
     def grade(self, completion: str, answer: str) -> bool | None:
         """Whether a completion is right, by reward.grading. None is no grade."""
-        return is_right(completion, answer, self.config.checker, self.marker) if answer else None
+        if not (answer and self.config.grades):
+            return None
+        return is_right(completion, answer, self.config.checker, self.marker)
 
     def _built_in(self, completion: str, right: bool | None, counted: bool) -> float:
         config = self.config
-        if right is None or not (config.correct or config.wrong_number):
+        if right is None:
             return math.nan
         if right:
             return config.correct * counted
@@ -100,26 +92,20 @@ class Rewards:
         return config.wrong_number if gave_one and counted else 0.0
 
     def check(self, problems: Sequence[Problem]) -> None:
-        """Warns, before any training, of problems that cannot be rewarded as the user expects."""
-        check_references(problems, self.config)
-        self._warn_of_typed_answers(problems)
-
-    def _warn_of_typed_answers(self, problems: Sequence[Problem]) -> None:
-        typed = next((p for p in problems if p.original_answer is not None), None)
-        readers = [name for name, f in self.functions.items() if typed and f.reads_answer_as_text]
-        if typed and readers:
-            self._warn_once(
-                "The data has the answer %.40r, but %s gets it as the text %.40r, unlike in TRL: "
-                "take the argument `original_answer` to get it as the data has it",
-                typed.original_answer,
-                " and ".join(readers),
-                typed.answer,
+        """Refuses, before any training, problems that cannot be rewarded as the user expects."""
+        if not (self.functions or self.config.grades):
+            raise UserError(
+                "Nothing can be rewarded: set reward.correct, or add a reward function."
             )
+        check_references(problems, self.config)
 
-    def _warn_once(self, message: str, *values: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message, *values)
+    def _with_cut_offs(self, group: list[float], counted: list[bool]) -> list[float]:
+        lowest = min([0.0, *(reward for reward in group if not math.isnan(reward))])
+        given = self.config.cut_off
+        cut_off = lowest if given in ("auto", None) else float(given)
+        return [
+            reward if counts else cut_off for reward, counts in zip(group, counted, strict=True)
+        ]
 
 
 def require_functions(functions: Any) -> None:

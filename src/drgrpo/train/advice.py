@@ -26,7 +26,7 @@ def advice(metrics: Sequence[dict[str, float]], config: Config) -> dict[str, str
             "raise rollout.max_new_tokens, or ask for shorter answers in prompt.template."
         )
     if mixed < FEW_MIXED:
-        remedy = "harder" if accuracy > 0.5 else "easier"
+        remedy = "other" if "accuracy" not in rows[-1] else "harder" if accuracy > 0.5 else "easier"
         warnings["mixed_share"] = (
             f"{1 - mixed:.0%} of groups tie, and a tied group teaches nothing: raise "
             f"rollout.group_size, rollout.revisit or rollout.temperature, or use {remedy} problems."

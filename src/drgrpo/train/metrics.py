@@ -27,7 +27,10 @@ def summarise(
         return {
             "reward": episode.reward,
             "accuracy": correct,
-            "length_right" if correct else "length_wrong": episode.tokens,
+            "length": episode.tokens,
+            "length_right" if correct else "length_wrong": None
+            if correct is None
+            else episode.tokens,
             "cut_off_share": not episode.finished,
         } | {f"reward/{name}": value for name, value in (episode.parts | episode.logged).items()}
 

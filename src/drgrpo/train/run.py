@@ -16,6 +16,7 @@ from drgrpo.errors import UserError
 from drgrpo.progress import progress
 from drgrpo.records.files import digest
 from drgrpo.records.inputs import Inputs
+from drgrpo.rewards.loading import users_folder
 from drgrpo.train import pace
 from drgrpo.train.advice import advice
 from drgrpo.train.checkpoints import Checkpoints
@@ -147,7 +148,7 @@ class Run:
                 self._advised.add(metric)
                 log.warning("%s", warning)
         if on_step := self.trainer.passed.on_step:
-            with self.trainer.stops.at_once(also_earlier=False):
+            with self.trainer.stops.at_once(also_earlier=False), users_folder():
                 call("on_step", on_step, dict(row))
 
     def _validation_is_due(self) -> bool:

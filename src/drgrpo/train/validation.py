@@ -22,7 +22,7 @@ def validate(task: Task, problems: list[Problem], step: int) -> dict[str, float]
         with _random_state_kept():
             episodes = task.answer(mine, cap, step)
         scores = [{"accuracy": each.right} | reward_values(each.rewards()) for each in episodes]
-    if mine and (k := config.train.pass_at):
+    if (k := config.train.pass_at) and any(each["accuracy"] is not None for each in scores):
         first = ranks.share(list(range(len(problems))))[0]
         draw = Draw(k, cap, config.rollout.temperature, config.seed, first_row=first * k)
         groups = ([each.right for each in group] for group in task.sample(mine, draw))
