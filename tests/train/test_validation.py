@@ -117,15 +117,17 @@ def test_a_function_of_the_wrong_form_is_not_told_to_return_none(fit, function):
     assert "return None" not in str(caught.value)
 
 
-def test_validation_takes_none_of_trainings_random_numbers(fit):
+def test_a_rewards_random_numbers_depend_on_the_seed_and_the_step_alone(fit):
     def noisy(completions):
         return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]
 
-    rewards = []
-    for validation in ([], [{"question": "!"}]):
-        random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        rewards.append(fit([{"question": "?"}], [noisy], validation).metrics[-1]["reward"])
-    assert rewards[0] == rewards[1]
+    def rewards(*validation, **changes):
+        rows = fit([{"question": "?"}], [noisy], validation, steps=2, **changes).metrics
+        return [row["reward"] for row in rows[-2:]]
+
+    plain = rewards()
+    assert plain == rewards({"question": "!"}) != rewards(seed=1)
+    assert plain[0] != plain[1]
 
 
 def test_a_sample_shows_why_it_got_its_reward(fit):

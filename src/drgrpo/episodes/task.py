@@ -1,10 +1,15 @@
 """Has the model attempt problems, and scores each attempt: in training, validation and tests."""
 
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from drgrpo.config import Config
 from drgrpo.data import Problem
@@ -70,17 +75,18 @@ class Task:
         # A user's function gets all the rows in one call, as it may compare them.
         texts, ids, finished, right = zip(*read, strict=True)
         shown = [prompt_text(problem, self.config.prompt) for problem in problems]
-        scores = self.rewards(
-            asked,
-            [prompt for prompt in shown for _ in range(draw.group_size)],
-            texts,
-            ids,
-            finished,
-            step=step,
-            steps=max(self.config.steps, 1),  # a user's schedule may divide by it
-            group_size=draw.group_size,
-            right=right,
-        )
+        with _seeded(f"{draw.seed} {draw.first_row} {step}"):
+            scores = self.rewards(
+                asked,
+                [prompt for prompt in shown for _ in range(draw.group_size)],
+                texts,
+                ids,
+                finished,
+                step=step,
+                steps=max(self.config.steps, 1),  # a user's schedule may divide by it
+                group_size=draw.group_size,
+                right=right,
+            )
         parts = [{name: of[row] for name, of in scores.parts.items()} for row in range(len(asked))]
         columns = asked, texts, map(len, ids), finished, right, scores.total, parts
         episodes = list(map(Episode, *columns, repeat(scores.logged)))
@@ -109,3 +115,18 @@ class Task:
         prompts = encode_prompts(problems, self.tokenizer, self.config.prompt)
         with progress(label, len(prompts) * draw.group_size) as advance:
             return self.play(problems, prompts, draw, step, advance).episodes
+
+
+@contextmanager
+def _seeded(seed: str) -> Iterator[None]:
+    """A reward's random numbers depend on the step alone, so a resumed run draws the same ones."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(seed)
+            np.random.seed(random.getrandbits(32))
+            torch.default_generator.manual_seed(random.getrandbits(63))
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

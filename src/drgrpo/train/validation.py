@@ -1,11 +1,6 @@
 """Scores the model as it is on the validation problems."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import numpy as np
-import torch
 
 from drgrpo import ranks
 from drgrpo.data import Problem
@@ -19,8 +14,7 @@ def validate(task: Task, problems: list[Problem], step: int) -> dict[str, float]
     config, mine = task.config, ranks.share(problems)
     cap, scores = config.rollout.max_new_tokens, []
     if mine:
-        with _random_state_kept():
-            episodes = task.answer(mine, cap, step)
+        episodes = task.answer(mine, cap, step)
         scores = [{"accuracy": each.right} | reward_values(each.rewards()) for each in episodes]
     if (k := config.train.pass_at) and any(each["accuracy"] is not None for each in scores):
         first = ranks.share(list(range(len(problems))))[0]
@@ -28,13 +22,3 @@ def validate(task: Task, problems: list[Problem], step: int) -> dict[str, float]
         groups = ([each.right for each in group] for group in task.sample(mine, draw))
         scores += [{"pass_at_k": any(right)} for right in groups if None not in right]
     return {f"validation_{name}": mean for name, mean in means(ranks.gather(scores)).items()}
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """A reward function that draws random numbers must get the same ones in training."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)
