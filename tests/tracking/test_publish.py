@@ -9,7 +9,9 @@ import pytest
 from drgrpo.errors import UserError
 from drgrpo.records.record import read_run
 from drgrpo.stages.publish import publish
+from drgrpo.tracking.publish import upload
 
+EVERYTHING = ["problems", "completions", "weights"]
 RELEASED = Path(__file__).parents[1] / "released" / "b91ca9c.tar.xz"
 
 
@@ -19,9 +21,9 @@ def test_a_moved_run_of_the_first_release_goes_up_once_with_its_lineage(server, 
     run = Path(shutil.move("stored/results/finished", "elsewhere"))
     monkeypatch.setenv("WANDB_PROJECT", "other")
 
-    assert publish(run) == list(read_run(run))
+    assert upload(run, EVERYTHING) == list(read_run(run))
     artifacts = server.stage_artifacts()
-    assert publish(run) == []
+    assert upload(run, EVERYTHING) == []
     assert server.stage_artifacts() == artifacts
 
     (id,) = server.runs

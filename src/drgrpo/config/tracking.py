@@ -21,6 +21,13 @@ class WandbConfig(Section):
     """WANDB_PROJECT overrides it, also when publishing."""
     entity: str | None = None
     """The team. WANDB_ENTITY overrides it likewise."""
+    upload: list[Literal["problems", "completions", "weights"]] | None = None
+    """What goes besides metrics and records. Unless set, only GSM8K's or generated text does."""
+
+    @field_validator("upload", mode="before")
+    @classmethod
+    def _may_be_one_text(cls, upload: Any) -> Any:
+        return re.findall(r"\w+", upload) if isinstance(upload, str) else upload
 
     @field_validator("project", "entity")
     @classmethod

@@ -1,16 +1,18 @@
 """What a run's W&B run shows. It all comes from the run's files, so it can be sent again."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from drgrpo.errors import UserError
 from drgrpo.records.files import digest, read_rows, sha256
-from drgrpo.records.record import RECORD, Record, current_records
+from drgrpo.records.record import RECORD, Record, current_records, read_run
+from drgrpo.tracking.privacy import Privacy
 
 Row = dict[str, Any]
 USED = {"prepare_data": "data", "build_kernels": "kernels"}
+WITH_TEXT = ("prepare_data", "train", "evaluate")
 PROVENANCE = {"code", "command", "versions", "hardware", "model_revision", "settings", "seal"}
 # A stage may be rerun with other settings in these groups, and the training stays.
 LATER_SETTINGS = {"evaluate": "evaluation", "time_baseline": "bench", "time_fused": "bench"}
@@ -29,10 +31,14 @@ def training_id(config: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]])
 
 
 class Contents:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, asked: Collection[str] | None = None) -> None:
+        """`asked` is `wandb.upload`."""
         self.folder = folder
         self.records = _belonging(folder)
         self.metrics = self._rows("train", "metrics.jsonl")
+        # Of outdated stages too, which the report may show.
+        data = [r.config["data"] for stage, r in read_run(folder).items() if stage in WITH_TEXT]
+        self.privacy = Privacy.of(asked, data, self.records.get("prepare_data"))
 
     @property
     def training(self) -> str:
@@ -71,9 +77,9 @@ class Contents:
     def tables(self) -> dict[str, list[Row]]:
         """Rows that several stages keep under one name, such as the ladder's, make one table."""
         tables: dict[str, list[Row]] = defaultdict(list)
-        tables["samples"] = self._rows("train", "samples.jsonl")
+        tables["samples"] = self.privacy.completions(self._rows("train", "samples.jsonl"))
         before, after = (self._rows("evaluate", f"{name}.jsonl") for name in ("before", "after"))
-        tables["completions"] = list(map(_side_by_side, before, after))
+        tables["completions"] = self.privacy.completions(map(_side_by_side, before, after))
         for record in self.records.values():
             tables["figures"] += _figures(record)
             for name, value in record.details.items():

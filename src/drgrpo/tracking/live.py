@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from drgrpo.config import Config
 from drgrpo.config.tracking import destination
-from drgrpo.records.record import Record
+from drgrpo.records.record import Record, finished_record
 from drgrpo.tracking.client import explain, log_in
 from drgrpo.tracking.contents import Contents, Row, training_id
+from drgrpo.tracking.privacy import Privacy
 
 if TYPE_CHECKING:
     from drgrpo.tracking.run import TrainingRun
@@ -33,6 +35,7 @@ class WandbTracker:
         # In every stage, so that the first one refuses a name that W&B would.
         self._place = {} if "disabled" in modes else destination(self._settings["wandb"])
         self._on = self._place and stage in SENDING_STAGES and os.environ.get("RANK", "0") == "0"
+        self._asked = config.wandb.upload
         self._offline = "offline" in modes
         # No step waits for W&B. What fails in this thread, `finish` sends from the stage's files.
         self._thread = ThreadPoolExecutor(1, "wandb")
@@ -47,7 +50,7 @@ class WandbTracker:
             self._thread.submit(self._log, {**values, "step": step})
 
     def table(self, name: str, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        if self._on:
+        if self._on and (rows := self._privacy.completions(rows)):
             self._tables[name] += [{"step": step, **row} for row in rows]
             self._thread.submit(self._unsent.update, {name: list(self._tables[name])})
 
@@ -57,7 +60,7 @@ class WandbTracker:
         run, self._run = self._run, None
         try:
             if self._on:
-                contents = Contents(self._folder)
+                contents = Contents(self._folder, self._asked)
                 (run or self._open(contents.training, contents.config)).complete(contents)
         except Exception as error:
             log.warning("W&B is not up to date (%s). `publish` uploads it later.", explain(error))
@@ -68,6 +71,11 @@ class WandbTracker:
         if self._run:
             with suppress(Exception):
                 self._run.run.finish(exit_code=1)
+
+    @cached_property
+    def _privacy(self) -> Privacy:
+        prepared = finished_record(self._folder / "prepare_data")
+        return Privacy.of(self._asked, [self._settings["data"]], prepared)
 
     def _log(self, row: Row) -> None:
         self._rows.append(row)

@@ -5,6 +5,7 @@ fail once the folder has moved, as it names its tables by absolute path.
 """
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from drgrpo.config.tracking import destination
@@ -14,12 +15,13 @@ from drgrpo.tracking.client import explain, log_in
 from drgrpo.tracking.contents import Contents
 
 
-def upload(run_folder: Path) -> list[str]:
-    """Returns the stages whose files W&B lacked. Those that it has are not sent again."""
+def upload(run_folder: Path, asked: Collection[str] | None = None) -> list[str]:
+    """Returns the stages whose files W&B lacked. `asked` overrides their `wandb.upload`."""
     from drgrpo.tracking.run import TrainingRun  # W&B takes a second to import
 
-    contents = Contents(run_folder)
-    place = destination(contents.latest.config["wandb"])
+    settings = Contents(run_folder).latest.config["wandb"]
+    contents = Contents(run_folder, settings.get("upload") if asked is None else asked)
+    place = destination(settings)
     if all(has_own_wandb_run(run_folder, r.stage, r.seal) for r in contents.records.values()):
         return []
     if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):

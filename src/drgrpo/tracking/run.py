@@ -9,9 +9,11 @@ from typing import Any
 
 import wandb
 
+from drgrpo.records.files import digest
 from drgrpo.records.record import RECORD, Record
 from drgrpo.tracking.client import SETTINGS
 from drgrpo.tracking.contents import USED, Contents, Row
+from drgrpo.tracking.privacy import Privacy
 from drgrpo.tracking.workspace import group, run_id
 
 ARTIFACT_TYPES = USED | {"train": "model"}
@@ -53,7 +55,11 @@ class TrainingRun:
             self._show(contents)
             # Small ones first: an outage shows before the long wait for the model begins.
             records = sorted(contents.records.values(), key=lambda record: record.stage == "train")
-            sent = [record.stage for record in records if self._upload(record)]
+            sent = [
+                record.stage
+                for record in records
+                if self._upload(record, contents.privacy.files(record))
+            ]
         finally:
             self.run.finish()  # a refused artifact must not cost the curves
         # `finish` succeeds even when the curves or the tables were refused.
@@ -67,7 +73,7 @@ class TrainingRun:
     def _show(self, contents: Contents) -> None:
         summary = contents.summary()
         media = {name: _table(rows) for name, rows in contents.tables().items()}
-        media |= {name: _media(path) for name, path in contents.files().items()}
+        media |= {name: _media(path, contents.privacy) for name, path in contents.files().items()}
         current = {"artifacts", "step", *summary, *media}.union(*contents.metrics)
         for name in set(self.run.summary.keys()) - current:
             if not name.startswith("_"):  # not W&B's own, so of a result that has been replaced
@@ -79,9 +85,9 @@ class TrainingRun:
                 media | {"step": max((row["step"] for row in contents.metrics), default=0)}
             )
 
-    def _upload(self, record: Record) -> bool:
+    def _upload(self, record: Record, names: list[str]) -> bool:
         """Online only: offline, lineage raises and the model would be copied for nothing."""
-        alias = f"{record.stage}-{record.seal[:12]}"
+        alias = f"{record.stage}-{digest([record.seal, names])[:12]}"
         if self.run.offline or alias in (held := self.run.summary.get("artifacts", [])):
             return False
         artifact = wandb.Artifact(
@@ -89,7 +95,7 @@ class TrainingRun:
             type=ARTIFACT_TYPES.get(record.stage, "results"),
             metadata={"commit": record.code.label, "seal": record.seal},
         )
-        for name in [RECORD, *record.outputs]:
+        for name in [RECORD, *names]:
             path = self.folder / record.stage / name
             artifact.add_file(str(path), name, policy="immutable", skip_cache=True)
         seconds = SETTINGS["finish_timeout"] + artifact.size / SLOWEST_BYTES_PER_SECOND
@@ -99,8 +105,10 @@ class TrainingRun:
         return True
 
 
-def _media(path: Path) -> Any:
-    return wandb.Image(str(path)) if path.suffix == ".png" else wandb.Html(str(path), inject=False)
+def _media(path: Path, privacy: Privacy) -> Any:
+    if path.suffix == ".png":
+        return wandb.Image(str(path))
+    return wandb.Html(privacy.report(path.read_text("utf-8")), inject=False, data_is_not_path=True)
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> wandb.Table:
