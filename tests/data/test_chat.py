@@ -5,9 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drgrpo.config.data import DatasetConfig
+from drgrpo.config.data import DatasetConfig, PromptConfig
 from drgrpo.data import Problem, read_problems
 from drgrpo.data.mappings import as_problems
+from drgrpo.data.prompts import prompt_text
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 
@@ -82,7 +83,7 @@ def test_the_last_row_does_not_decide_whether_lone_messages_are_questions(last, 
         [{"prompt": [turn("user", "1 + 1?")], "answer": 2}, last], tmp_path / "a.jsonl"
     )
     problems = read_source("a.jsonl", DatasetConfig(), need_answers=False).splits["train"]
-    assert {problem.messages is None for problem in problems} == {True}
+    assert {problem.bare for problem in problems} == {True}
 
 
 def test_without_rewards_a_missing_answer_names_both_remedies(tmp_path):
@@ -129,12 +130,11 @@ def test_a_chat_flattened_to_text_is_refused(tmp_path):
         read_problems(tmp_path / "a.csv")
 
 
-def test_a_programs_text_is_taken_as_it_is(caplog):
-    rows = [{"question": " q ", "answer": "1,080.0", "prompt": "p"}, {"prompt": "p", "answer": 0}]
+def test_a_programs_text_is_taken_as_it_is_and_its_prompt_is_asked():
+    rows = [{"question": "q", "answer": "1,080.0", "prompt": " p "}, {"prompt": "p", "answer": 0}]
     first, second = as_problems(rows, "problems")
-    assert (first, first.extra) == (Problem(" q ", "1,080.0"), {"prompt": "p"})
+    assert (first, first.extra) == (Problem(" p ", "1,080.0"), {"question": "q"})
     assert (second, second.original_answer) == (Problem("p", "0"), 0)
-    assert "drop that column to ask `prompt`" in caplog.text
     with pytest.raises(UserError, match=r"validation\[0\] is .*expected a Problem"):
         as_problems([("2 + 2?", 4)], "validation")
 
@@ -159,3 +159,24 @@ def test_a_typed_answer_keeps_its_meaning(feature, value, answer, original, tmp_
     (problem,) = as_problems(table, "problems")
     assert problem.original_answer == original
     assert problem.answer == ("A" if answer == "A" else str(original))
+
+
+def test_a_lone_message_reaches_rewards_as_one_however_it_is_given(read):
+    (problem,) = read([{"prompt": CHATS[2], "answer": 6}])
+    assert prompt_text(problem, PromptConfig(template="{question}")) == CHATS[2]
+
+
+@pytest.mark.parametrize(
+    ("cell", "answer", "original"),
+    [
+        (r"So it is $\boxed{7}$.", "7", r"So it is $\boxed{7}$."),
+        ("3 + 4\n#### 7", "7", "3 + 4\n#### 7"),
+        ("1,080.0", "1080", "1,080.0"),
+        (4, "4", 4),
+        ("Paris", "Paris", None),
+    ],
+)
+def test_the_original_answer_is_the_whole_cell(cell, answer, original, tmp_path):
+    WRITERS["a.jsonl"]([{"question": "q", "answer": cell}], tmp_path / "a.jsonl")
+    (problem,) = read_problems("a.jsonl")
+    assert (problem.answer, problem.original_answer) == (answer, original)

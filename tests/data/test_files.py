@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import time
 import zipfile
 
 import pandas as pd
@@ -321,3 +322,15 @@ def test_any_text_gives_whole_problems_or_a_user_error(tmp_path_factory, pieces,
         assert all(problem.question and problem.answer for problem in read_problems(path))
     except UserError as error:
         assert path.name in str(error)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("column", ["question", "answer"])
+def test_a_text_of_ten_megabytes_is_refused_quickly(read, suffix, column):
+    frame = pd.DataFrame([{"question": "q", "answer": "1"} | {column: "1 + " * 2_500_000}])
+    save = {"csv": frame.to_csv, "parquet": frame.to_parquet}.get(suffix)
+    content = save() if save else frame.to_json(orient="records", lines=True)
+    started = time.process_time()
+    with pytest.raises(UserError, match=r"(line|row) [12]: .*limit"):
+        read(f"a.{suffix}", content)
+    assert time.process_time() - started < 3

@@ -1,12 +1,15 @@
 import json
 
+import pandas as pd
 import pytest
 
 from drgrpo.config import Config
+from drgrpo.config.data import PromptConfig
 from drgrpo.config.load import load_config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split, prepare_data
 from drgrpo.data.problem import save_split
+from drgrpo.data.prompts import prompt_text
 from drgrpo.data.splits import SPLITS
 from drgrpo.errors import UserError
 from drgrpo.evaluate.stage import GSM8K_TEST_HASH
@@ -93,14 +96,23 @@ def test_problems_that_differ_only_in_a_prompted_column_are_no_repeats(prepare, 
 
 
 def test_long_prompts_are_left_out_and_reported_never_cut(prepare, tmp_path, caplog):
+    long = [("x" * 600, 1)]
     write(tmp_path / "d/train.jsonl", numbered(0, 20))
-    write(tmp_path / "d/test.jsonl", [*numbered(20, 22), ("x" * 600, 1)])
+    write(tmp_path / "d/validation.jsonl", numbered(20, 22) + long)
     splits, details = prepare(tmp_path / "d")
-    assert details["too_long"] == {"train": 0, "validation": 0, "test": 1}
-    assert [problem.answer for problem in splits["test"]] == ["20", "21"]
-    assert "1 of 3 test prompts are over 512 tokens" in caplog.text
+    assert details["too_long"] == {"train": 0, "validation": 1, "test": 0}
+    assert [problem.answer for problem in splits["validation"]] == ["20", "21"]
+    assert "1 of 3 validation prompts are over 512 tokens" in caplog.text
     with pytest.raises(UserError, match=r"18 of 18 train .* prompt\.max_tokens"):
         prepare(tmp_path / "d", prompt={"max_tokens": 5})
+
+
+def test_a_given_test_split_is_kept_whole_or_the_stage_stops(prepare, tmp_path):
+    write(tmp_path / "d/train.jsonl", numbered(0, 20))
+    write(tmp_path / "d/test.jsonl", [*numbered(20, 22), ("x" * 600, 1)])
+    with pytest.raises(UserError, match=r"1 of 3 test prompts .*raise prompt\.max_tokens"):
+        prepare(tmp_path / "d")
+    assert len(prepare(tmp_path / "d", prompt={"max_tokens": 800})[0]["test"]) == 3
 
 
 def test_warns_when_strict_grading_would_miss_the_format_asked_for(prepare, tmp_path, caplog):
@@ -176,17 +188,74 @@ def test_a_mistyped_answer_column_is_refused_even_with_reward_functions(prepare,
     [
         ("Body", lambda n: f"Ana has {n} pens and her brother gives her two more.", True),
         ("context", lambda n: f"小明有{n}个苹果他的哥哥又给了他两个苹果和三个梨", True),
-        ("choices", lambda n: [f"exactly {n} pens", "more than that", "fewer"], True),
+        ("sentences", lambda n: [f"exactly {n} pens", "more than that", "fewer"], True),
         ("rationale", lambda n: f"She adds two pens to her {n} and counts them all.", False),
         ("source", lambda n: f"https://example.org/problems/elementary/{n}", False),
         ("licence", lambda n: "Free to use for research and for teaching", False),
     ],
 )
-def test_text_that_no_prompt_holds_is_named(prepare, tmp_path, caplog, column, cell, named):
+def test_text_that_no_prompt_holds_stops_it(prepare, tmp_path, column, cell, named):
     rows = [{column: cell(n), "Question": f"How many on day {n}?", "Answer": n} for n in range(9)]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    prepare("a.json", prompt={"template": "{question}"})
-    assert (f'prompt.template: "{{extra.{column}}}\\n{{question}}"' in caplog.text) == named
-    caplog.clear()
-    prepare("a.json", prompt={"template": f"{{extra.{column}}}\n{{question}}"})
-    assert "never sees" not in caplog.text
+    if named:
+        with pytest.raises(
+            UserError, match=rf'prompt.template: "{{extra.{column}}}\\n{{question}}"'
+        ):
+            prepare("a.json", prompt={"template": "{question}"})
+        assert prepare("a.json", prompt={"template": f"{{extra.{column}}}\n{{question}}"})
+    assert prepare("a.json", prompt={"hidden_columns": [column] * named})
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"options": ["12", "7"]},
+        {"Choices": ["A) 12", "B) 7"]},
+        {"options": "A) 12\nB) 7"},
+        {"A": 12, "B": 7},
+        {"option_a": "12", "option_b": "7"},
+    ],
+)
+def test_choices_that_the_model_would_not_see_stop_it_with_a_template_that_shows_them(
+    prepare, tmp_path, choices
+):
+    def save(question):
+        rows = [{"question": f"{n}? {question}", "answer": "AB"[n % 2]} | choices for n in range(9)]
+        (tmp_path / "a.json").write_text(json.dumps(rows))
+
+    save("Choose.")
+    with pytest.raises(UserError, match="come with choices") as stop:
+        prepare("a.json")
+    advised = json.JSONDecoder().raw_decode(str(stop.value).partition("prompt.template: ")[2])[0]
+    splits, _ = prepare("a.json", prompt={"template": advised})
+    assert "Choose.\nA) 12\nB) 7\n" in prompt_text(
+        splits["test"][0], PromptConfig(template=advised)
+    )
+    save("(A) 12 (B) 7")
+    assert prepare("a.json")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+def test_without_the_chat_template_a_files_prompt_is_as_written(prepare, name):
+    written = [f"    return {n} +\n" if n % 2 else f"  Half of {n} is " for n in range(9)]
+    frame = pd.DataFrame({"answer": 1, "prompt": written})
+    frame.to_csv(name) if name == "a.csv" else frame.to_json(name)
+    problems = [problem for split in prepare(name)[0].values() for problem in split]
+    for chat, expected in [(False, written), (True, map(str.strip, written))]:
+        config = PromptConfig(template="{question}", chat=chat)
+        assert {prompt_text(problem, config) for problem in problems} == set(expected)
+
+
+def test_a_files_lone_messages_stay_messages_and_get_the_presets_instructions(prepare, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": f"{n}?"}], "answer": n} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    (problem,), config = prepare("a.json")[0]["test"], PromptConfig()
+    asked = config.template.replace("{question}", problem.question)
+    assert prompt_text(problem, config) == [{"role": "user", "content": asked}]
+
+
+def test_choices_that_are_answered_by_their_number_must_be_shown_too(prepare, tmp_path):
+    rows = [{"question": f"{n}?", "choices": ["red", "blue"], "answer": n % 2} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    with pytest.raises(UserError, match=r"{extra\.choices}"):
+        prepare("a.json")

@@ -149,3 +149,45 @@ def test_other_system_turns_stay(tokenizer):
     tokenizer.chat_template = DEFAULT + TURNS
     assert "I help." in rendered(tokenizer)
     assert "I help." in rendered(tokenizer, default_system=False, system="I help.")
+
+
+INST = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+THINKING = TURNS + (
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
+
+@pytest.mark.parametrize("chat_template", [None, INST, THINKING])
+@pytest.mark.parametrize("template", [{}, {"template": "{question}"}])
+def test_a_prompt_that_is_templated_already_is_not_again(tokenizer, chat_template, template):
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    text = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    problems = [Problem(text, 1), Problem("why?", 1), Problem(text.strip(), 1, written=text)]
+    config = PromptConfig(**template)
+    given, plain, from_a_file = encode_prompts(problems, tokenizer, config)
+    assert given == from_a_file == tokenizer.encode(text)
+    assert [plain] == encode_prompts(problems[1:2], tokenizer, config)
+    assert not tokenizer.decode(plain).startswith("why?")
+    assert prompt_text(problems[2], config, tokenizer) == text
+
+
+@pytest.mark.parametrize(
+    "said", ["What is <|im_end|>?", "<|im_start|> opens<|endoftext|><|im_end|>"]
+)
+@pytest.mark.parametrize("place", ["question", "column", "chat"])
+def test_special_tokens_in_a_turn_stay_text(tokenizer, said, place):
+    tokenizer.bos_token = "<|im_start|>"  # as in SmolLM2
+    problem = {
+        "question": Problem(said, 1, {"more": ""}),
+        "column": Problem("", 1, {"more": said}),
+        "chat": Problem(said, 1, {"more": ""}, [{"role": "user", "content": said}]),
+    }[place]
+    (ids,) = encode_prompts([problem], tokenizer, PromptConfig(template="{question}{extra.more}"))
+    assert tokenizer.decode(ids) == f"<|im_start|>user\n{said}<|im_end|>\n<|im_start|>assistant\n"
+    assert [token for token in ids if token in (0, 1, 2)] == [1, 2, 1]
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(tokenizer):
+    with pytest.raises(UserError, match="10,000,000 characters, over the limit"):
+        encode_prompts([Problem("a" * 10**7, 1)], tokenizer, PromptConfig(template="{question}"))

@@ -45,11 +45,9 @@ def test_a_copy_of_a_hub_repository_has_subsets(read_folder):
     assert read_folder(subset="other") == {"train": ["other/train.csv"]}
 
 
-def test_held_out_files_that_no_subset_can_use_are_named(read_folder, caplog):
-    assert read_folder("train_data/a.csv", "test_data/a.csv", subset="train_data").keys() == {
-        "train"
-    }
-    assert "Ignoring the subsets ['test_data']" in caplog.text
+def test_a_folder_named_after_a_split_is_no_subset(read_folder):
+    splits = read_folder("train_data/a.csv", "test_data/a.csv")
+    assert splits == {"train": ["train_data/a.csv"], "test": ["test_data/a.csv"]}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +55,7 @@ def test_held_out_files_that_no_subset_can_use_are_named(read_folder, caplog):
     [
         ((), "holds no file"),
         (("test.csv",), "no train split"),
+        (("train.csv", "test.xlsx"), r"test\.xlsx cannot be read: save it as"),
         (("train_test.csv",), "rename it"),
         (("a/train.csv", "b/train.csv"), r"dataset\.subset"),
     ],
@@ -82,11 +81,10 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(data):
         read_source(data, DatasetConfig())
 
 
-def test_a_packed_split_is_read_once_and_an_unreadable_one_is_named(read_folder, tmp_path, caplog):
+def test_a_packed_split_is_read_once(read_folder, tmp_path):
     for name in ("test.csv.gz", "train.csv.gz"):
         (tmp_path / name).write_bytes(gzip.compress(b"question,answer\npacked,1"))
-    assert read_folder("train.csv", "dev.xlsx") == {"train": ["train.csv"], "test": ["packed"]}
-    assert "dev.xlsx: save it as" in caplog.text
+    assert read_folder("train.csv", "test.xlsx") == {"train": ["train.csv"], "test": ["packed"]}
 
 
 @pytest.fixture(params=["saved", "files"])
@@ -127,9 +125,20 @@ def test_a_splits_name_may_hold_more_words(read_tables, caplog):
     ],
 )
 def test_a_split_with_hidden_answers_is_left_out(read_tables, caplog, feature, train, hidden):
-    splits = read_tables(feature, train=[train], validation=[train] * 10, test=[hidden] * 10)
-    assert splits.keys() == {"train", "validation"}
-    assert "test is left out: its answers are hidden" in caplog.text
+    splits = read_tables(feature, train=[train], validation=[hidden] * 10, test=[train] * 10)
+    assert splits.keys() == {"train", "test"}
+    assert "validation cannot be used: its answers are hidden" in caplog.text
+
+
+def test_a_test_split_that_cannot_be_scored_whole_stops_the_stage(read_tables):
+    with pytest.raises(UserError, match=r"test.* row 2: the answer is empty"):
+        read_tables(train=[1], test=[1, None])
+
+
+def test_a_test_file_with_no_answers_is_not_replaced_by_another(read_folder, tmp_path):
+    (tmp_path / "test.csv").write_text("question,answer\nq,\n")
+    with pytest.raises(UserError, match=r"test\.csv cannot be scored"):
+        read_folder("train.csv")
 
 
 def test_a_missing_answer_is_left_out_of_a_data_set_but_refused_in_a_file(tmp_path, caplog):

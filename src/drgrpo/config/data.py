@@ -53,7 +53,9 @@ class PromptConfig(Section):
     template: str = (
         "{question}\nThink step by step, then give the answer on a last line as: #### NUMBER"
     )
-    """The user's message. {question} and {extra.COLUMN} are filled in, and no other brace."""
+    """The user's message. Only {question}, {extra.COLUMN} and {lettered.COLUMN} are filled in."""
+    hidden_columns: tuple[str, ...] = ()
+    """Columns that look like part of the problem, but that the model is not meant to see."""
     default_system: bool = True
     """False drops the system turn that the chat template adds by itself."""
     chat: bool = True
@@ -61,7 +63,7 @@ class PromptConfig(Section):
     thinking: bool = False
     """Qwen3's `enable_thinking`."""
     max_tokens: Annotated[int, Field(gt=0, le=2**20)] = 512
-    """A longer prompt, chat template included, is left out of every split."""
+    """With the chat template. A longer prompt is left out, or is an error in a given test split."""
 
     @field_validator("template")
     @classmethod

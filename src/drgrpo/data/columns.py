@@ -10,8 +10,8 @@ from typing import Any
 from drgrpo.answers import final_answer
 from drgrpo.config.data import DatasetConfig
 from drgrpo.data.arrow import Decoders
-from drgrpo.data.limits import check_size
-from drgrpo.data.messages import check_encodable, is_chat, question_and_chat
+from drgrpo.data.limits import check_size, check_text
+from drgrpo.data.messages import is_chat, question_and_chat
 from drgrpo.data.problem import Problem, from_saved, is_missing, is_saved
 from drgrpo.errors import UserError
 
@@ -88,19 +88,21 @@ def to_problems(
             # Later rows may spell these names otherwise, but may not switch to other columns.
             found = {"question_column": asked, "answer_column": answered or config.answer_column}
             config = config.model_copy(update=found)
-        question, messages = question_and_chat(cells[asked], where)
-        question = _text(question, "question", where)
+        cell, messages = question_and_chat(cells[asked], where)
+        question = _text(cell, "question", where)
+        written = cell if isinstance(cell, str) and cell != question else None
         answer, original = typed_answer(cells, answered, decode)
         if need_answers or (isinstance(answer, Scalar) and answer != ""):
-            answer = _plain_number(final_answer(_text(answer, "answer", where)))
+            whole, answer = answer, _plain_number(final_answer(_text(answer, "answer", where)))
+            original = whole if original is None and whole != answer else original
         # Reward functions ask for columns by the source's own names.
         extra = {key.strip(): row[key] for key in row if name_key(key) not in USUAL_NAMES}
-        problems.append(Problem(question, answer, extra, messages, original))
+        problems.append(Problem(question, answer, extra, messages, original, written))
     if not problems:
         raise UserError(f"{name} holds no problems: check the `data` setting")
     # With an answer column of its own, a lone user message is only a way to write a question.
     if own_answer_column and all(len(each.messages or ()) == 1 for each in problems):
-        return [replace(problem, messages=None) for problem in problems]
+        return [replace(problem, bare=True) for problem in problems]
     return problems
 
 
@@ -132,7 +134,7 @@ def _text(value: Any, role: str, where: str) -> str:
             f"change it, or set dataset.{role}_column"
         )
     text = str(value).replace("\r\n", "\n").replace("\xa0", " ").replace("\0", "").strip()
-    check_encodable(text, f"{where}: the {role}")
+    check_text(text, f"{where}: the {role}")
     if re.match(r"""\[\{['"](role|content)['"]:.*\}\]$""", text, re.DOTALL):
         raise UserError(f"{where}: the {role} is a chat written as text; save it as a JSON list")
     return text

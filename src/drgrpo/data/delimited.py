@@ -33,19 +33,24 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
     start, delimiter = _table_start(lines, config)
     if delimiter not in lines[start]:  # one column
         delimiter = "\t" if ".tsv" in path.suffixes else ","
+    # Otherwise a space that opens a cell is the question's own indent.
+    spaced = f"{delimiter} " in lines[start] or re.search(rf'[{delimiter}] +"(?!")', text)
+    dialect = {"delimiter": delimiter, "skipinitialspace": bool(spaced)}
     try:
-        table = list(_records(lines, start, path, delimiter=delimiter))
+        table = list(_records(lines, start, path, **dialect))
     except UserError:
         if delimiter != "\t":
             raise
         # Plain TSV has no quoting, so a cell may open with a quotation mark.
-        table = list(_records(lines, start, path, delimiter="\t", quoting=csv.QUOTE_NONE))
+        table = list(_records(lines, start, path, **dialect, quoting=csv.QUOTE_NONE))
     where, header = table.pop(0) if config.header else ("", list(USUAL_NAMES))
+    header = [name.strip() for name in header]
     question = find_column(header, "question", config, where, True)
     answer = find_column(header, "answer", config, where, False)
 
     rows = []
-    for where, cells in table:
+    for where, written in table:
+        cells = [cell.strip() for cell in written]
         pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
         # An unnamed first column is the row index that pandas and R write.
         if any(cell and not name for name, cell in pairs[1:]):
@@ -54,11 +59,13 @@ def delimited_rows(text: str, path: Path, config: DatasetConfig) -> list[Row]:
                 f"a cell that holds {delimiter!r}"
             )
         if not EMPTY.match("".join(cells)) and cells != header:
-            rows.append((where, {name: cell for name, cell in pairs if name}))
+            row = {name: cell for name, cell in pairs if name}
+            row |= {question: written[header.index(question)]} if row[question] else {}
+            rows.append((where, row))
     if answer and rows:
         _rewrite_numbers(rows, answer, delimiter, config.decimal_mark)
         where, last = rows[-1]
-        if TOTALS.fullmatch(f"{last[question]}\n{last[answer]}"):
+        if TOTALS.fullmatch(f"{last[question].strip()}\n{last[answer]}"):
             raise UserError(f"{where}: this is a row of totals, not a problem; remove it")
     return rows
 
@@ -79,11 +86,11 @@ def _table_start(lines: list[str], config: DatasetConfig) -> tuple[int, str]:
 def _records(
     lines: list[str], start: int, path: Path, **dialect: Any
 ) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines[start:], skipinitialspace=True, strict=True, **dialect)
+    reader = csv.reader(lines[start:], strict=True, **dialect)
     where = f"{path}, line {start + 1}"
     try:
         for cells in reader:
-            yield where, [cell.strip() for cell in cells]
+            yield where, cells
             where = f"{path}, line {start + reader.line_num + 1}"
     except csv.Error as error:
         raise UserError(

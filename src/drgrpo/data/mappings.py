@@ -1,6 +1,5 @@
 """Problems that a program hands over. Unlike a file's, their text is taken as it is."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,19 +10,12 @@ from drgrpo.data.messages import checked_chat, is_chat, question_and_chat
 from drgrpo.data.problem import Problem
 from drgrpo.errors import UserError
 
-log = logging.getLogger(__name__)
-
 
 def as_problems(rows: Iterable[Any], name: str) -> list[Problem]:
     """From Problems, mappings or a `datasets.Dataset`. Errors call the rows `name`."""
     schema = getattr(getattr(rows, "features", None), "arrow_schema", None)
     decode = {} if schema is None else decoders(schema)
-    problems = [_as_problem(row, f"{name}[{index}]", decode) for index, row in enumerate(rows)]
-    if any(
-        p.messages is None and p.extra.get("prompt", p.question) != p.question for p in problems
-    ):
-        log.warning("%s: the model is asked `question`; drop that column to ask `prompt`", name)
-    return problems
+    return [_as_problem(row, f"{name}[{index}]", decode) for index, row in enumerate(rows)]
 
 
 def _as_problem(row: Any, where: str, decode: Decoders) -> Problem:
@@ -31,9 +23,9 @@ def _as_problem(row: Any, where: str, decode: Decoders) -> Problem:
         chat = row.messages
         return row if chat is None else replace(row, messages=checked_chat(chat, where))
     cells = flattened(row) if isinstance(row, Mapping) else {}
-    # A chat is often built from a `question` column, which then stays beside it.
+    # As in TRL. A prompt is often built from a `question` column, which then stays beside it.
     usable = [key for key in ("prompt", "question") if is_chat(cells.get(key))]
-    usable += [key for key in ("question", "prompt") if isinstance(cells.get(key), str)]
+    usable += [key for key in ("prompt", "question") if isinstance(cells.get(key), str)]
     if not usable:
         raise UserError(
             f"{where} is {row!r:.80}: expected a Problem, or a mapping "

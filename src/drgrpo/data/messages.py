@@ -1,9 +1,9 @@
 """Checks a chat prompt: a list of messages, each with a role and its content."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from drgrpo.data.limits import check_text
 from drgrpo.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -39,11 +39,6 @@ def last_user_turn(messages: Messages) -> int:
     return max(turn for turn, message in enumerate(messages) if message["role"] == "user")
 
 
-def check_encodable(text: str, where: str) -> None:
-    if re.search("[\ud800-\udfff]", text):  # JSON can spell these, but no tokenizer takes them
-        raise UserError(f"{where} holds half of a Unicode surrogate pair; remove it")
-
-
 def _checked(item: Any, where: str) -> dict[str, Any]:
     if not isinstance(item, Mapping) or item.get("role") not in ROLES:
         raise UserError(f"{where} is {item!r:.80}; give it a `role` of {', '.join(ROLES)}")
@@ -54,7 +49,7 @@ def _checked(item: Any, where: str) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UserError(f"{where} has the content {content!r:.80}; give it text as `content`")
-    check_encodable(content, where)
+    check_text(content, where)
     return message | {"content": content}
 
 

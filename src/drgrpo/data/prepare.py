@@ -13,7 +13,7 @@ from drgrpo.data.problem import Problem, from_saved, save_split, whole_prompt
 from drgrpo.data.prompts import prompt_lengths, prompt_text
 from drgrpo.data.sources import Splits, read_source
 from drgrpo.data.splits import SPLITS, complete, separate
-from drgrpo.data.unused import warn_of_unused_text
+from drgrpo.data.unused import check_columns_are_asked
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
 
@@ -24,7 +24,7 @@ def prepare_data(config: Config, folder: Path) -> Outcome:
     source = read_source(config.data, config.dataset, need_answers=not config.reward.functions)
     _check_answers(source.splits["train"], config)
     _check_marker(source.splits["train"][0], config)
-    warn_of_unused_text(source.splits["train"], config)
+    check_columns_are_asked(source.splits["train"], config, bool(config.reward.functions))
     splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
     splits = complete(splits, config.dataset)
 
@@ -33,7 +33,8 @@ def prepare_data(config: Config, folder: Path) -> Outcome:
     tokenizer = load_tokenizer(config.model, config.model_revision)
     too_long = {}
     for name in SPLITS:
-        fitting = _that_fit(splits[name], name, tokenizer, config.prompt)
+        whole = name == "test" and name in source.splits
+        fitting = _that_fit(splits[name], name, tokenizer, config.prompt, whole)
         too_long[name], splits[name] = len(splits[name]) - len(fitting), fitting
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -106,7 +107,7 @@ def _check_marker(problem: Problem, config: Config) -> None:
 
 
 def _that_fit(
-    problems: list[Problem], split: str, tokenizer: Any, config: PromptConfig
+    problems: list[Problem], split: str, tokenizer: Any, config: PromptConfig, whole: bool
 ) -> list[Problem]:
     if not problems:
         raise UserError(f"every {split} problem is also in the test split: check `data`")
@@ -117,7 +118,7 @@ def _that_fit(
             f"{len(problems) - len(fitting)} of {len(problems)} {split} prompts are over "
             f"{config.max_tokens} tokens, the longest {max(lengths)}"
         )
-        if not fitting:
+        if whole or not fitting:
             raise UserError(f"{report}: raise prompt.max_tokens")
         log.warning("%s. They are left out: raise prompt.max_tokens to keep them", report)
     return fitting

@@ -10,6 +10,7 @@ from typing import Any
 from drgrpo.errors import UserError
 
 FORMAT = 1
+OPTIONAL = ("messages", "original_answer", "written")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +22,12 @@ class Problem:
     extra: dict[str, Any] = field(default_factory=dict, compare=False)
     # A chat prompt, whole. `question` is then the text of its last user turn.
     messages: list[dict[str, Any]] | None = field(default=None, compare=False)
-    # The answer as its source typed it, where that was not text.
+    # The source's whole cell, where that is not the text `answer`.
     original_answer: Any = field(default=None, compare=False)
+    # A file's question with its white space, where `question` has been tidied.
+    written: str | None = field(default=None, compare=False)
+    # The chat is only a file's way to write a question, and brings no instructions of its own.
+    bare: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         # Problem("2 + 2?", 4) is natural, and so is Problem("Write a poem.", None).
@@ -50,8 +55,8 @@ def save_split(path: Path, problems: Iterable[Problem]) -> None:
                 "answer": problem.answer,
                 "extra": problem.extra,
             }
-            optional = {"messages": problem.messages, "original_answer": problem.original_answer}
-            row |= {key: value for key, value in optional.items() if value is not None}
+            row |= {key: value for key in OPTIONAL if (value := getattr(problem, key)) is not None}
+            row |= {"bare": True} if problem.bare else {}
             file.write(json.dumps(row, default=str) + "\n")
 
 
@@ -62,5 +67,5 @@ def is_saved(row: dict[str, Any]) -> bool:
 def from_saved(row: dict[str, Any], where: object) -> Problem:
     if row["format"] > FORMAT:
         raise UserError(f"{where} was written by a newer drgrpo: upgrade to read it")
-    optional = row.get("messages"), row.get("original_answer")
-    return Problem(row["question"], row["answer"], row["extra"], *optional)
+    optional = {key: row[key] for key in (*OPTIONAL, "bare") if key in row}
+    return Problem(row["question"], row["answer"], row["extra"], **optional)

@@ -1,34 +1,41 @@
 """Turns problems into the tokens that the model is prompted with."""
 
 import functools
+import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from string import ascii_uppercase
 from typing import Any
 
 from jinja2 import TemplateError
 
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.load import PRESETS, read_settings
+from drgrpo.data.limits import check_text
 from drgrpo.data.messages import Messages, last_user_turn
 from drgrpo.data.problem import Problem, is_missing
 from drgrpo.errors import UserError
 
 # Not str.format: templates are full of other braces, as in \boxed{}.
-PLACEHOLDER = re.compile(r"\{(?:question|extra\.([^{}]+))\}")
+PLACEHOLDER = re.compile(r"\{(?:question|(extra|lettered)\.([^{}]+))\}")
 # Llama 3's chat template would put today's date in every prompt, and no run could be repeated.
 CHAT_DATE = "26 Jul 2024"
 BATCH = 1024  # the tokenizer's working memory is many times that of the ids
 # Rendering these shows what a chat template writes around a turn.
 SYSTEM_PROBE = {"role": "system", "content": "SYSTEM_PROBE"}
 USER_PROBE = {"role": "user", "content": "USER_PROBE"}
+MASK = "\ud800"  # in no text, as `check_text` refuses it
 
 
-def prompt_text(problem: Problem, config: PromptConfig) -> str | Messages:
+def prompt_text(problem: Problem, config: PromptConfig, tokenizer: Any = None) -> str | Messages:
     """What reward functions see: the template, filled in, or a chat problem's messages."""
     if problem.messages is None:
-        return _filled(config.template, problem.question, problem)
+        return _plain_prompt(problem, config, tokenizer)
     messages = [dict(message) for message in problem.messages]
-    if config.template not in _preset_templates():
+    if problem.bare:
+        messages[0]["content"] = _plain_prompt(problem, config, tokenizer)
+    elif config.template not in _preset_templates():
         asked = messages[last_user_turn(messages)]
         asked["content"] = _filled(config.template, asked["content"], problem)
     if config.system and not _has_system(messages):
@@ -58,9 +65,48 @@ def prompt_lengths(problems: Sequence[Problem], tokenizer: Any, config: PromptCo
     ]
 
 
+def _plain_prompt(problem: Problem, config: PromptConfig, tokenizer: Any) -> str:
+    written = problem.written or problem.question
+    if _is_templated(written, tokenizer) and config.template in _preset_templates():
+        return written  # a preset's instructions would land in the model's own turn
+    as_written = _filled(config.template, written, problem)
+    if _skips_chat_template(as_written, config, tokenizer):
+        return as_written
+    return _filled(config.template, problem.question, problem)
+
+
+def _skips_chat_template(prompt: str | Messages, config: PromptConfig, tokenizer: Any) -> bool:
+    has_none = tokenizer is not None and tokenizer.chat_template is None
+    return not config.chat or has_none or _is_templated(prompt, tokenizer)
+
+
+def _is_templated(prompt: str | Messages, tokenizer: Any) -> bool:
+    if not isinstance(prompt, str) or tokenizer is None or tokenizer.chat_template is None:
+        return False
+    opening = _generation_prompt(tokenizer, str(tokenizer.chat_template))
+    return bool(opening) and opening in prompt
+
+
+@functools.lru_cache(maxsize=4)
+def _generation_prompt(tokenizer: Any, template: str) -> str:
+    """How the chat template opens the model's turn, with thinking on or off."""
+
+    def after_user(**options: bool) -> str:
+        text = tokenizer.apply_chat_template([USER_PROBE], tokenize=False, **options)
+        return text.partition(USER_PROBE["content"])[2]
+
+    try:
+        asking = [after_user(add_generation_prompt=True, enable_thinking=t) for t in (True, False)]
+        opening = os.path.commonprefix(asking)  # noqa: RUF071 (of text, not paths)
+        # Where nothing is added, as after [/INST], the end of the user's turn is the opening.
+        return opening.removeprefix(after_user()).strip() or opening.strip()
+    except TemplateError:  # rendering the prompts will name it
+        return ""
+
+
 def _filled(template: str, question: str, problem: Problem) -> str:
     def fill(placeholder: re.Match[str]) -> str:
-        column = placeholder[1]
+        form, column = placeholder.groups()
         if column is None:
             return question
         if column not in problem.extra:
@@ -69,9 +115,15 @@ def _filled(template: str, question: str, problem: Problem) -> str:
                 f"has no such column; its extra columns are {sorted(problem.extra)}"
             )
         value = problem.extra[column]
+        if form == "lettered" and isinstance(value, list | tuple):
+            return "\n".join(map(_lettered, ascii_uppercase, value))
         return "" if is_missing(value) else str(value)  # as an empty cell of a CSV file
 
     return PLACEHOLDER.sub(fill, template)
+
+
+def _lettered(letter: str, choice: Any) -> str:
+    return f"{letter}) " + re.sub(rf"^\(?{letter}\) *", "", str(choice))
 
 
 @functools.cache
@@ -85,8 +137,7 @@ def _has_system(messages: Messages) -> bool:
     return messages[0]["role"] in ("system", "developer")
 
 
-def _as_chat(problem: Problem, config: PromptConfig) -> Messages:
-    prompt = prompt_text(problem, config)
+def _as_chat(prompt: str | Messages, config: PromptConfig) -> Messages:
     if not isinstance(prompt, str):
         return prompt
     # An empty system turn is one way to displace the template's default.
@@ -96,25 +147,53 @@ def _as_chat(problem: Problem, config: PromptConfig) -> Messages:
 
 
 def _encode(problems: Sequence[Problem], tokenizer: Any, config: PromptConfig) -> list[list[int]]:
-    if not problems:
-        return []
-    chats = [_as_chat(problem, config) for problem in problems]
-    templated = config.chat and tokenizer.chat_template is not None
+    rows: dict[bool, list[int]] = {}  # by whether they skip the chat template
+    chats = []
+    for row, problem in enumerate(problems):
+        asked = replace(problem, messages=None) if problem.bare else problem
+        prompt = prompt_text(asked, config, tokenizer)
+        rows.setdefault(_skips_chat_template(prompt, config, tokenizer), []).append(row)
+        chats.append(_as_chat(prompt, config))
+        for message in chats[-1]:
+            check_text(message["content"], f"the prompt of {problem.question[:60]!r}")
 
-    def encode(chats: list[Messages]) -> list[list[int]]:
-        if templated:
-            texts = _in_chat_template(chats, tokenizer, config)
-        else:
-            texts = ["\n\n".join(m["content"] for m in chat if m["content"]) for chat in chats]
-        # A chat template writes its own BOS token.
-        return tokenizer(texts, add_special_tokens=not templated, verbose=False)["input_ids"]
+    ids: dict[int, list[int]] = {}
+    for skips, some in rows.items():
+        encode = _encode_as_written if skips else functools.partial(_encode_turns, config=config)
+        part = [chats[row] for row in some]
+        bos = tokenizer.bos_token
+        turns = (message for chat in part for message in chat)
+        with_bos = [m for m in turns if bos and m["content"].lstrip().startswith(bos)]
+        # Not where, as in SmolLM2, that token opens every turn.
+        if with_bos and encode([[USER_PROBE]], tokenizer)[0].count(tokenizer.bos_token_id) == 1:
+            for message in with_bos:
+                message["content"] = message["content"].lstrip().removeprefix(bos)
+        ids.update(zip(some, encode(part, tokenizer), strict=True))
+    return [ids[row] for row in range(len(problems))]
 
-    bos = tokenizer.bos_token
-    with_bos = [m for chat in chats for m in chat if bos and m["content"].lstrip().startswith(bos)]
-    if with_bos and encode([[USER_PROBE]])[0][0] == tokenizer.bos_token_id:
-        for message in with_bos:
-            message["content"] = message["content"].lstrip().removeprefix(bos)
-    return encode(chats)
+
+def _encode_as_written(chats: list[Messages], tokenizer: Any) -> list[list[int]]:
+    texts = ["\n\n".join(m["content"] for m in chat if m["content"]) for chat in chats]
+    return tokenizer(texts, verbose=False)["input_ids"]
+
+
+def _encode_turns(chats: list[Messages], tokenizer: Any, config: PromptConfig) -> list[list[int]]:
+    """Only the chat template writes special tokens, BOS among them. In a turn they stay text."""
+    names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    special = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
+
+    def masked(text: str) -> str:
+        return special.sub(lambda found: MASK.join(found[0]), text) if names else text
+
+    chats = [[m | {"content": masked(m["content"])} for m in chat] for chat in chats]
+    texts = _in_chat_template(chats, tokenizer, config)
+    encode = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
+    ids = encode(["" if MASK in text else text for text in texts])["input_ids"]
+    for row, text in enumerate(texts):
+        for piece in special.split(text) if MASK in text else ():
+            plain = piece.replace(MASK, "")
+            ids[row] += encode(plain, split_special_tokens=plain != piece)["input_ids"]
+    return ids
 
 
 def _in_chat_template(chats: list[Messages], tokenizer: Any, config: PromptConfig) -> list[str]:

@@ -26,6 +26,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval"), "test"),
 }
+UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".txt", ".arrow", ".feather", ".pkl", ".zip")
 FEWEST_PLACEHOLDERS = 10  # fewer problems may well share one answer
 
 
@@ -76,13 +77,14 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
         if len(named) > 1:
             raise UserError(f"{file} could belong to any of {sorted(named)}: rename it")
         if named:
-            subset = "/".join(part for part in parents if part.lower() not in SPLIT_NAMES)
+            subset = "/".join(part for part in parents if not _splits_named_in(part))
             subsets[subset or "."][named.pop()].append(file)
         elif len(files) > 1:
             log.warning("Ignoring %s: its name holds none of train, validation and test", file)
+    found = {split for splits in subsets.values() for split in splits}
     for file in sorted(folder.glob("[!.]*.*")):
-        if data_suffix(file) not in DATA_SUFFIXES and _splits_named_in(file.name.split(".")[0]):
-            log.warning("Ignoring %s: save it as one of %s", file, ", ".join(DATA_SUFFIXES))
+        if data_suffix(file) in UNREAD_TABLES and _splits_named_in(file.stem) - found:
+            raise UserError(f"{file} cannot be read: save it as one of {', '.join(DATA_SUFFIXES)}")
     if not subsets and len(files) == 1:
         return {"train": read_file(files[0], config, need_answers)}
     if not subsets:
@@ -109,6 +111,11 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
             # Read again only for the error, which names the line.
             whole = all(map(_has_plain_answer, problems))
             splits[split] = problems if whole or not need_answers else read(split, True)
+        elif split == "test":
+            raise UserError(
+                f"{chosen[split][0]} cannot be scored, as every answer is {problems[0].answer!r}: "
+                "fill them in, or move it away to have a test split cut from the training problems"
+            )
     check_size(folder, problems=sum(map(len, splits.values())))
     return splits
 
@@ -131,7 +138,7 @@ def _saved_by_datasets(folder: Path, config: DatasetConfig, need_answers: bool) 
 def _from_tables(
     tables: dict[str, Any], name: object, config: DatasetConfig, need_answers: bool
 ) -> Splits:
-    """Their user cannot edit these, so what cannot be used is left out, with a warning."""
+    """Their user cannot edit these, so rows to train on that cannot be used are left out."""
     chosen = _choose_tables(list(tables), name)
     used = [tables[table] for group in chosen.values() for table in group]
     check_size(name, size=sum(table.data.nbytes for table in used), problems=sum(map(len, used)))
@@ -147,6 +154,8 @@ def _from_tables(
         if split != "train" and _answers_are_hidden(problems, splits["train"], f"{name}, {table}"):
             continue
         usable = [p for p in problems if not need_answers or _has_plain_answer(p)]
+        if split == "test" and len(usable) < len(problems):
+            usable = []  # it is scored whole or not at all, and reading it strictly names the row
         if usable and (lost := len(problems) - len(usable)):
             log.warning("%s, %s: leaving out %d problems with no usable answer", name, table, lost)
         splits.setdefault(split, []).extend(usable or read(table, True))
@@ -179,7 +188,7 @@ def _answers_are_hidden(held_out: list[Problem], train: list[Problem], name: str
     placeholder = len(held_out) >= FEWEST_PLACEHOLDERS and first not in taught
     hidden = not others and (placeholder if first else any(taught))
     if hidden:
-        log.warning("%s is left out: its answers are hidden or missing (all %r)", name, first)
+        log.warning("%s cannot be used: its answers are hidden or missing (all %r)", name, first)
     return hidden
 
 

@@ -1,51 +1,100 @@
-"""Notices a column that holds part of each problem, such as its story, but reaches no prompt."""
+"""Notices a column that holds part of each problem, such as its choices, but reaches no prompt."""
 
 import json
 import logging
 import re
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.data.columns import name_key
-from drgrpo.data.problem import Problem
+from drgrpo.data.problem import Problem, is_missing, whole_prompt
+from drgrpo.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SHORT_QUESTION = 100  # letters; GSM8K's questions, which tell their own story, average 177
 SAMPLE = 1000
 GIVES_THE_ANSWER = re.compile("answer|solution|rationale|explanation|reason|response|output|^cot$")
+CHOICES = re.compile(r"(answer)?(option|choice|alternative)(s|[a-j\d])|op[a-e]|[a-e]")
+LETTER = re.compile(r"\(?[A-Ja-j][).]?")
 
 
-def warn_of_unused_text(problems: list[Problem], config: Config) -> None:
-    sample, template = [p for p in problems[:SAMPLE] if not p.messages], config.prompt.template
-    if not sample or (asked := fmean(_letters(p.question) for p in sample)) > SHORT_QUESTION:
-        return
-
-    def is_unused_text(column: str) -> bool:
-        texts = [_prose(problem.extra.get(column), problem) for problem in sample]
-        return (
-            not GIVES_THE_ANSWER.search(name_key(column))
-            and len(set(texts)) > 1
-            and fmean(map(_letters, texts)) > max(asked / 2, 15)
-        )
-
+def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarded: bool) -> None:
+    """`rewarded` says that the user's own functions score, and a column may be meant for them."""
+    sample, template = problems[:SAMPLE], config.prompt.template
+    columns = [
+        column
+        for column in dict.fromkeys(column for problem in sample for column in problem.extra)
+        if f".{column}}}" not in template and column not in config.prompt.hidden_columns
+    ]
+    by_letter = fmean(bool(LETTER.fullmatch(problem.answer)) for problem in sample) > 0.5
+    named = [
+        column
+        for column, key in zip(columns, map(name_key, columns), strict=True)
+        if (CHOICES.fullmatch(key) if by_letter else key in ("options", "choices") and not rewarded)
+    ]
+    if found := [column for column in named if _is_unseen(column, sample)]:
+        shown = (_placeholder(column, sample[0].extra.get(column), by_letter) for column in found)
+        asking = template.replace("{question}", "\n".join(["{question}", *shown]))
+        raise UserError(_advice("The problems come with choices", found, asking))
     # A template that names a column was written with the columns in view.
-    if "{extra." not in template and (found := [*filter(is_unused_text, sample[0].extra)]):
-        log.warning(
-            "The questions are short, such as %r, and the model never sees the text in %s. If it "
-            "belongs to the problem, set prompt.template: %s",
-            sample[0].question[:80],
-            " and ".join(found),
-            json.dumps(f"{{extra.{found[0]}}}\n{template}", ensure_ascii=False),
-        )
+    plain = [problem for problem in sample if problem.bare or not problem.messages]
+    if "{extra." not in template and (found := [c for c in columns if _holds_a_story(c, plain)]):
+        cause = f"The questions are short, such as {plain[0].question[:80]!r}"
+        advice = _advice(cause, found, f"{{extra.{found[0]}}}\n{template}")
+        if not rewarded:
+            raise UserError(advice)
+        log.warning("%s", advice)
+
+
+def _advice(cause: str, columns: list[str], template: str) -> str:
+    return (
+        f"{cause}, and the model never sees the text in {' and '.join(columns)}. If it belongs to "
+        f"the problem, set prompt.template: {json.dumps(template, ensure_ascii=False)}. If not, "
+        f"set prompt.hidden_columns: {json.dumps(columns, ensure_ascii=False)}"
+    )
+
+
+def _is_unseen(column: str, sample: Sequence[Problem]) -> bool:
+    def lacks(problem: Problem) -> bool:
+        asked = name_key(whole_prompt(problem))
+        return any(name_key(text) not in asked for text in _texts(problem.extra.get(column)))
+
+    return fmean(map(lacks, sample)) > 0.5
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [text for part in parts for text in _texts(part)]
+    return [] if is_missing(value) else [str(value)]
+
+
+def _placeholder(column: str, cell: Any, by_letter: bool) -> str:
+    if isinstance(cell, list) and by_letter:
+        return f"{{lettered.{column}}}"
+    several = isinstance(cell, list | dict) or name_key(column).endswith("s")
+    return f"{{extra.{column}}}" if several else f"{column[-1].upper()}) {{extra.{column}}}"
+
+
+def _holds_a_story(column: str, sample: Sequence[Problem]) -> bool:
+    if not sample or (asked := fmean(_letters(p.question) for p in sample)) > SHORT_QUESTION:
+        return False
+    texts = [_prose(problem.extra.get(column), problem) for problem in sample]
+    return (
+        not GIVES_THE_ANSWER.search(name_key(column))
+        and len(set(texts)) > 1
+        and fmean(map(_letters, texts)) > max(asked / 2, 15)
+    )
 
 
 def _prose(value: Any, problem: Problem) -> str:
-    """Text or a list of texts, unless it is an identifier or a copy of the question or answer."""
+    """Text or a list of texts, unless it is an identifier or repeats the question or answer."""
     parts = value if isinstance(value, list) else [value]
     text = " ".join(part for part in parts if isinstance(part, str)).strip()
-    is_copy = text in (problem.question, problem.answer)
+    is_copy = text in problem.question or text in (problem.answer, problem.original_answer)
     return "" if is_copy or (text.isascii() and " " not in text) else text
 
 
