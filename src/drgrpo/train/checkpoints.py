@@ -64,7 +64,7 @@ class Checkpoints:
             each.flatten()[::997][:256].tolist() for each in self.started.start_weights.values()
         ]
         self.inputs = inputs.adding({"the start weights": digest(sample)})
-        self.folder = trainer.config.folder("checkpoints").absolute() / self.inputs.key
+        self.folder = trainer.config.folder("checkpoints") / self.inputs.key
 
     def save(self, state: RunState, best: dict[str, Tensor]) -> None:
         trainer, target = self.trainer, self.folder / f"step-{state.step:08d}"

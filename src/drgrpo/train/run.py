@@ -7,7 +7,8 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from pathlib import Path
 
 from torch import Tensor
 
@@ -57,7 +58,7 @@ class Run:
                 other = then.code if then.version == inputs.version else then.version
                 self.state.earlier_code.append(other)
 
-        self._saved_step, self._saved_at = self.state.step, time.monotonic()
+        self._home, self._saved_step, self._saved_at = Path.cwd(), self.state.step, time.monotonic()
         self.weights_are_ahead = False  # of the state, so that they must not be saved
         trainer.updater.optimizer.register_step_pre_hook(
             lambda *_: setattr(self, "weights_are_ahead", True)
@@ -79,8 +80,9 @@ class Run:
                     cause = str(error).rstrip(".")
                 else:
                     raise
-                last = [f". The last good checkpoint is {x}" for x in self.checkpoints.saved()[-1:]]
-                raise UserError(cause + "".join(last)) from error
+                if ranks.index() == 0 and (saved := self.checkpoints.saved()):
+                    cause += f". The last good checkpoint is {saved[-1]}"
+                raise UserError(cause) from error
 
     def carry_on(self) -> None:
         state, settings = self.state, self.config.train
@@ -160,7 +162,8 @@ class Run:
 
     def _save(self) -> None:
         if ranks.index() == 0 and self.state.step > self._saved_step and not self.weights_are_ahead:
-            self.checkpoints.save(self.state, self.best_weights)
+            with chdir(self._home):  # a signal may come while a user's function is elsewhere
+                self.checkpoints.save(self.state, self.best_weights)
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
 
     def _try_to_save(self) -> None:
