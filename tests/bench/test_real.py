@@ -1,6 +1,7 @@
 import json
 import os
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -54,7 +55,8 @@ def requests(monkeypatch):
     generate, seen = Engine.generate, []
 
     def noting(self, *args, **options):
-        seen.append(args[:4])
+        given = signature(generate).bind(self, *args, **options).arguments
+        seen.append([given[n] for n in ("prompts", "group_size", "max_new_tokens", "temperature")])
         return generate(self, *args, **options)
 
     monkeypatch.setattr(Engine, "generate", noting)
@@ -87,7 +89,7 @@ def test_our_trainer_is_timed_and_checked(shrunk):
 
 def test_a_trainer_that_samples_at_another_temperature_is_a_fault(shrunk, monkeypatch):
     generate = Engine.generate
-    monkeypatch.setattr(Engine, "generate", lambda *a, **k: generate(*a[:4], 1.0, *a[5:], **k))
+    monkeypatch.setattr(Engine, "generate", lambda *a, **k: generate(*a, **k | {"temperature": 1}))
     assert "logprobs" in " ".join(real.drgrpo_trainer(shrunk("drgrpo_trainer")).faults)
 
 
