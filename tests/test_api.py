@@ -49,6 +49,7 @@ def test_rewards_see_the_questions_as_written_with_their_columns(tiny_model_fold
         ([], {}, "no problems"),
         ([("2 + 2?", 4)], {}, r"problems\[0\] is .*expected a Problem"),
         ([{"question": "Why?"}], {}, "Nothing can be rewarded"),
+        ([{"question": "Which?", "options": ["up", "down"], "answer": "B"}], {}, "with choices"),
         ([Problem("2 + 2?", "4")], {"stepz": 1}, "unknown setting stepz"),
         ([Problem("2 + 2?", "4")], {"data": "generated"}, "drop the `data` setting"),
     ],

@@ -47,6 +47,7 @@ def fit(
     from drgrpo import ranks
     from drgrpo.config.load import merge
     from drgrpo.data.mappings import as_problems
+    from drgrpo.data.unused import check_columns_are_asked
     from drgrpo.records.files import read_rows
     from drgrpo.rewards.scoring import require_functions
     from drgrpo.stages.running import run_fit
@@ -58,17 +59,24 @@ def fit(
     if "data" in settings:
         raise UserError("fit() trains on the problems passed to it: drop the `data` setting.")
     settings = merge(DEFAULTS, settings)
-    named = resolve(settings, whole=True).config.reward.functions
+    config = resolve(settings, whole=True).config
     require_functions(rewards)
+    rewarded = bool(rewards or config.reward.functions)
     training, held_out = as_problems(problems, "problems"), as_problems(validation, "validation")
     if not training:
         raise UserError("fit() was given no problems.")
-    if not (rewards or named or any(problem.answer for problem in training)):
+    if not (rewarded or any(problem.answer for problem in training)):
         raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
+    check_columns_are_asked(training, config, rewarded)
 
     closures = Closures()
+    # Without fields at their default, so that one which a later version adds changes nothing.
     cells = [
-        [[getattr(p, f.name) for f in fields(p)] for p in each] for each in (training, held_out)
+        [
+            {f.name: cell for f in fields(p) if (cell := getattr(p, f.name)) is not f.default}
+            for p in each
+        ]
+        for each in (training, held_out)
     ]
     fingerprints = {
         "the problems": Hasher.hash(json.dumps(cells, sort_keys=True, default=Hasher.hash)),

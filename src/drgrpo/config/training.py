@@ -61,7 +61,7 @@ class TrainConfig(Section):
 
 class EvaluationConfig(Section):
     max_new_tokens: Tokens = 512
-    """The cap on a completion of a test problem."""
+    """The cap on a completion of a test problem. By default, rollout.max_new_tokens."""
     pass_at: tuple[Samples, ...] = ()
     """Values of k, such as [1, 8], for unbiased, lenient pass@k. Rows keep the `samples`."""
     pass_at_temperature: PositiveFloat = 1.0

@@ -74,7 +74,7 @@ class Task:
 
         # A user's function gets all the rows in one call, as it may compare them.
         texts, ids, finished, right = zip(*read, strict=True)
-        shown = [prompt_text(problem, self.config.prompt) for problem in problems]
+        shown = [prompt_text(problem, self.config.prompt, self.tokenizer) for problem in problems]
         with _seeded(f"{draw.seed} {draw.first_row} {step}"):
             scores = self.rewards(
                 asked,

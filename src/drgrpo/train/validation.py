@@ -1,7 +1,5 @@
 """Scores the model as it is on the validation problems."""
 
-
-
 from drgrpo import ranks
 from drgrpo.data import Problem
 from drgrpo.episodes.episode import means
