@@ -8,9 +8,9 @@ import typer
 import yaml
 
 from drgrpo.config import Config
-from drgrpo.config.load import from_arguments, load_config
+from drgrpo.config.load import build_config, flatten, from_arguments
 from drgrpo.config.printing import explained
-from drgrpo.config.schema import REFERENCE_RUN, RESULTS
+from drgrpo.config.schema import RESULTS
 from drgrpo.errors import UserError
 from drgrpo.records.provenance import VERSION
 from drgrpo.stages.handover import run_snakemake
@@ -77,7 +77,7 @@ def _stage_command(stage: str) -> Callable[..., None]:
         if upstream:
             run_snakemake(stage, settings or (), files or ())
         elif job:  # Snakemake has worked the settings out
-            config = load_config(from_arguments(settings or ()))
+            config = build_config(dict(flatten(from_arguments(settings or ()))))
             run_stage(config, stage, job == "forced", given.replace(",", " ").split())
         else:
             ours = resolve(from_arguments(settings or (), files or ()), whole=bool(files))
@@ -191,7 +191,7 @@ def publish(run: RunName) -> None:
 @app.command()
 def keep(
     run: RunName,
-    to: Annotated[Path, typer.Option(help="Where the copy goes.")] = RESULTS / REFERENCE_RUN,
+    to: Annotated[Path | None, typer.Option(help="Where it goes. By default, exports/RUN.")] = None,
     included: Annotated[
         list[str] | None,
         typer.Option("--with", help="An export in there whose figures headline.csv also lists."),
@@ -200,7 +200,10 @@ def keep(
     """Copy a run's small records to where they can be committed."""
     from drgrpo.audit.export import export
 
-    print(*export(find_run(run), to, included or ()), sep="\n")
+    folder = find_run(run)
+    name = folder.relative_to(RESULTS).parts if folder.is_relative_to(RESULTS) else ()
+    to = to or Path("exports", "-".join(name) or folder.resolve().name)
+    print(*export(folder, to, included or ()), sep="\n")
 
 
 def main() -> None:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from drgrpo import cli
 from drgrpo.audit import export as exporting
 from drgrpo.audit.export import export
 from drgrpo.audit.findings import audit, examine
-from drgrpo.audit.redact import without_question
+from drgrpo.audit.redact import WITHHELD, without_question
 from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import regrade
 from drgrpo.records.files import hash_folder, read_rows
@@ -27,7 +28,7 @@ def quick(monkeypatch):
 def test_an_export_passes_its_audit_with_no_weights_libraries_or_questions(run):
     (run / "wandb").mkdir()
     (run / "wandb/run.wandb").write_text("offline")
-    lines = export(run)
+    lines = export(run, REFERENCE)
     shutil.rmtree(run)
 
     findings = examine(REFERENCE)
@@ -43,13 +44,13 @@ def test_an_export_passes_its_audit_with_no_weights_libraries_or_questions(run):
 
 @pytest.mark.parametrize("name", ["evaluate/after.jsonl", "headline.csv", "time_fused/record.json"])
 def test_an_edited_export_fails_its_audit(run, quick, name):
-    export(run)
+    export(run, REFERENCE)
     (REFERENCE / name).write_text((REFERENCE / name).read_text().replace("5", "6"))
     assert any(name in fault for fault in audit(REFERENCE))
 
 
 def test_an_export_cannot_excuse_a_file_by_an_edited_manifest(run, quick):
-    export(run)
+    export(run, REFERENCE)
     manifest = REFERENCE / "export.json"
     manifest.write_text(manifest.read_text().replace("evaluate/after", "evaluate/other"))
     with pytest.raises(UserError, match="was edited"):
@@ -66,7 +67,7 @@ def test_an_export_cannot_excuse_a_file_by_an_edited_manifest(run, quick):
     ],
 )
 def test_a_file_put_into_an_export_fails_where_it_would_pass_for_a_result(run, quick, name, fault):
-    export(run)
+    export(run, REFERENCE)
     (REFERENCE / name).parent.mkdir(exist_ok=True)
     (REFERENCE / name).write_text("[]")
     assert audit(REFERENCE)[0].startswith(f"{name} {fault}")
@@ -75,7 +76,7 @@ def test_a_file_put_into_an_export_fails_where_it_would_pass_for_a_result(run, q
 def test_an_export_fails_with_a_stage_added_or_its_manifest_deleted(made_up, quick):
     run = made_up.config.run_folder
     made_up.timings("time_fused", {"drgrpo": 0.5})
-    export(run)
+    export(run, REFERENCE)
     made_up.stage("microbench")
     shutil.copytree(run / "microbench", REFERENCE / "microbench")
     assert audit(REFERENCE) == ["microbench/record.json was added after the export was made"]
@@ -88,7 +89,7 @@ def test_an_export_fails_with_a_stage_added_or_its_manifest_deleted(made_up, qui
 def test_an_export_names_a_stage_that_it_leaves_out_for_want_of_a_record(run, quick):
     shutil.rmtree(run / "report")
     (run / "evaluate/record.json").unlink()
-    assert "Not exported: evaluate, which has no record" in export(run)
+    assert "Not exported: evaluate, which has no record" in export(run, REFERENCE)
 
 
 def test_long_completions_are_compressed_into_parts_under_the_limit(
@@ -102,7 +103,7 @@ def test_long_completions_are_compressed_into_parts_under_the_limit(
         row["strict"], row["lenient"] = regrade(row)
     shutil.rmtree(run / "report")
     made_up.evaluation(rows, rows)
-    export(run)
+    export(run, REFERENCE)
 
     parts = list(REFERENCE.glob("evaluate/after.jsonl*.xz"))
     assert len(parts) > 1
@@ -115,12 +116,12 @@ def test_long_completions_are_compressed_into_parts_under_the_limit(
 
 
 def test_a_new_export_replaces_the_old_and_leaves_other_files_alone(run, quick):
-    export(run)
+    export(run, REFERENCE)
     (REFERENCE / "notes.txt").write_text("mine")
     for stage in ("report", "microbench"):
         shutil.rmtree(run / stage)
     shutil.rmtree(run / "train/model")
-    export(run)
+    export(run, REFERENCE)
 
     assert not audit(REFERENCE)
     assert not (REFERENCE / "microbench").exists()
@@ -149,7 +150,7 @@ def test_the_headline_gathers_included_exports_and_the_audit_covers_them(run, ma
 
 @pytest.mark.parametrize("name", ["absent", "..", "", "../reference"])
 def test_only_an_export_inside_the_destination_can_be_included(run, quick, name):
-    export(run)
+    export(run, REFERENCE)
     before = hash_folder(REFERENCE)
     with pytest.raises(UserError, match="holds no export named"):
         export(run, REFERENCE, [name])
@@ -157,7 +158,7 @@ def test_only_an_export_inside_the_destination_can_be_included(run, quick, name)
 
 
 def test_a_refused_export_changes_nothing(run, made_up, quick):
-    export(run)
+    export(run, REFERENCE)
     before = hash_folder(Path("results"))
     with pytest.raises(UserError, match="is not from an export"):
         export(run, run)
@@ -168,17 +169,17 @@ def test_a_refused_export_changes_nothing(run, made_up, quick):
     before = hash_folder(REFERENCE)
     made_up.forge(run / "time_fused", lambda record: record["figures"][0].update(value=1))
     with pytest.raises(UserError, match="fails its audit"):
-        export(run)
+        export(run, REFERENCE)
     (run / "train/samples.jsonl").write_text("")
     with pytest.raises(UserError, match="is not the file that its stage wrote"):
-        export(run)
+        export(run, REFERENCE)
     assert hash_folder(REFERENCE) == before
 
 
 def test_an_export_warns_of_a_path_that_a_setting_brought_in(made_up, quick):
     config = made_up.config.model_copy(update={"data": str(Path.cwd() / "sums.csv")})
     made_up.stage("prepare_data", config=config)
-    assert config.data in export(Path("results/made-up"))[-1]
+    assert config.data in export(Path("results/made-up"), REFERENCE)[-1]
 
 
 def test_a_quoted_question_loses_its_words_and_keeps_its_grade(made_up):
@@ -190,10 +191,56 @@ def test_a_quoted_question_loses_its_words_and_keeps_its_grade(made_up):
     assert regrade(kept) == regrade(row) == (False, True)
 
 
-def test_a_quotation_stays_where_masking_it_would_change_the_grade(made_up):
-    text = "Some say that the answer is 4 but others count 9 herons"
-    row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": "4"}
-    assert regrade(without_question(row)) == regrade(row) == (False, True)
+@pytest.mark.parametrize("marker", ["hashes", "boxed", "tags"])
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("Some say that the answer is 4 but others count 9 herons", "4"),
+        ("Which heron is it?\nSome say that the answer is grey but others count herons", "grey"),
+        ("Some herons put <answer>4</answer> and others say \\text{nine} 9 herons", "9"),
+        ("Others count herons as \\frac{1}{2} of what some say that there are", "0.5"),
+    ],
+)
+def test_a_quotation_is_never_exported_whatever_masking_does_to_the_grade(
+    made_up, text, answer, marker
+):
+    row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": answer}
+    row |= {"marker": marker, "samples": [text]}
+    kept = without_question(row)
+    assert regrade(kept) == regrade(row)
+    assert "heron" not in str(kept)
+
+
+def test_a_completion_whose_masking_would_change_its_grade_is_withheld(made_up):
+    text = "Others count herons as \\frac{1}{2} of what some say that there are"
+    row = made_up.rows(1, 1)[0] | {"question": text, "completion": text, "answer": "0.5"}
+    assert without_question(row)["completion"] == f"{WITHHELD}\n0.5"
+
+
+@pytest.mark.parametrize("failing", ["write_bytes", "replace"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_an_export_that_was_cut_short_can_be_made_again(run, quick, monkeypatch, failing, earlier):
+    def full(path, *arguments):
+        if "time_fused" in str(path):
+            raise OSError(28, "No space left on device")
+        return real(path, *arguments)
+
+    real = getattr(Path, failing)
+    if earlier:
+        export(run, REFERENCE)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, failing, full)
+        export(run, REFERENCE)
+    if earlier and failing == "write_bytes":
+        assert audit(REFERENCE) == []
+    export(run, REFERENCE)
+    assert audit(REFERENCE) == []
+
+
+def test_keep_leaves_the_reference_alone_unless_it_is_named(run, quick):
+    cli.keep("made-up")
+    assert audit("exports/made-up") == []
+    assert not REFERENCE.exists()
 
 
 def test_masking_keeps_an_answer_that_the_formatting_share_counts(made_up):

@@ -121,8 +121,9 @@ def test_working_files_are_no_stages_and_are_named_as_unchecked(run):
     shutil.copytree(run, "kept")
     shutil.copytree("kept", run / "replaced/1")
     shutil.copytree(run / "train", run / ".train.draft")
-    for name in ("config.yaml", "logs/a.log", "wandb/a", "checkpoints/a/b"):
+    for name in ("logs/a.log", "wandb/a", "checkpoints/a/b"):
         put(run / name)
+    (run / "config.yaml").write_text("steps: 30")
     for name in ("train/model/.hidden", "evaluate/more.log"):
         put(run / name)
     findings = examine(run)

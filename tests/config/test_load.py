@@ -8,6 +8,12 @@ from drgrpo.config.load import from_arguments, load_config, read_settings, to_ar
 from drgrpo.errors import UserError
 
 
+def nested(form):
+    """Nine lines that stand for 9⁹ values."""
+    lines = [f"a{n}: &a{n} " + form % ", ".join([f"*a{n - 1}"] * 9) for n in range(1, 10)]
+    return "\n".join(["a0: &a0 {x: 1}", *lines])
+
+
 @pytest.mark.parametrize(("card", "preset"), [("NVIDIA A10G", "gpu"), (None, "cpu")])
 def test_the_gpu_chooses_the_preset_and_the_preset_names_the_run(monkeypatch, card, preset):
     monkeypatch.setattr(load, "gpu_name", lambda: card)
@@ -39,7 +45,7 @@ def test_a_rate_that_yaml_reads_as_text_is_a_number(tmp_path):
     assert load_config(read_settings(tmp_path / "a.yaml")).update.learning_rate == 3e-6
 
 
-@pytest.mark.parametrize("name", ["1.10", "007", "1e3", "2026-12-26", "no", "1_000"])
+@pytest.mark.parametrize("name", ["1.10", "007", "1e3", "2026-12-26", "2026-13-45", "no", "1_000"])
 def test_a_name_in_a_file_stays_as_it_was_typed(tmp_path, name):
     (tmp_path / "a.yaml").write_text(f"run: {name}\ndataset:\n  revision: {name}\n  subset: null")
     config = load_config(read_settings(tmp_path / "a.yaml"))
@@ -79,7 +85,7 @@ def test_a_template_on_the_command_line_is_not_read_as_yaml(template):
     assert load_config(from_arguments([f"prompt.template={template}"])).prompt.template == template
 
 
-@given(st.text())
+@given(st.text(st.characters(exclude_categories=["Cc", "Cs"], include_characters="\n")))
 def test_settings_reach_a_stage_as_snakemake_had_them(text):
     overrides = {
         "model": f"./{text}",
@@ -126,7 +132,11 @@ def test_a_wrong_setting_is_named_in_one_line(overrides, message):
         ("steps: 1\nseed: 1\nsteps: 2", "gives steps on lines 1 and 3"),
         ("update: {kl: 1}\nupdate: {clip: 1}", "gives update on lines 1 and 2"),
         ("update.kl: 1\nupdate:\n  kl: 2", "gives update.kl on lines 1 and 3"),
-        ("a: &a [*a]", "not valid YAML"),
+        ("a: &a [*a]", "over 100,000 values"),
+        (nested("[%s]"), "over 100,000 values"),
+        (nested("{<<: [%s]}"), "over 100,000 values"),
+        ("steps: !!int many", "not valid YAML"),
+        (f"steps: {'9' * 5000}", "not valid YAML"),
         (None, "cannot read"),
         ("steps: [1", "not valid YAML: "),
         ("steps:\xa01\nseed: 1", "no-break spaces"),
@@ -144,3 +154,39 @@ def test_a_bad_config_file_is_named(tmp_path, content, message):
 def test_a_model_may_be_named_from_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert load_config({"model": "~/mine"}).model == str(tmp_path / "mine")
+
+
+def test_nested_aliases_on_the_command_line_are_refused():
+    with pytest.raises(UserError, match="sweep holds over 100,000 values"):
+        from_arguments([f"sweep={nested('[%s]')}"])
+
+
+@pytest.mark.parametrize("preset", ["cpu", "gpu", "article"])
+def test_the_evaluations_cap_follows_trainings_unless_it_is_set(preset):
+    given = {"preset": preset, "rollout.max_new_tokens": 4096}
+    assert load_config(given).evaluation.max_new_tokens == 4096
+    assert load_config(given | {"evaluation.max_new_tokens": 9}).evaluation.max_new_tokens == 9
+
+
+def test_the_short_prompt_and_caps_belong_to_the_generated_problems():
+    generated, own = (load_config({"preset": "cpu"} | data) for data in ({}, {"data": "my.csv"}))
+    assert "one short sentence" in generated.prompt.template
+    assert (generated.rollout.max_new_tokens, generated.evaluation.max_new_tokens) == (28, 48)
+    assert own.prompt.template == load_config({"preset": "gpu"}).prompt.template
+    assert own.rollout.max_new_tokens == own.evaluation.max_new_tokens == 384
+
+
+@pytest.mark.parametrize("setting", ["template", "system"])
+@pytest.mark.parametrize("latex", [r"\boxed{}", r"\frac{a}{b}", r"\text{cm}", r"\rm", r"\approx"])
+def test_latex_that_double_quotes_have_mangled_is_refused(tmp_path, setting, latex):
+    file = tmp_path / "a.yaml"
+    file.write_text(f'prompt:\n  {setting}: "{{question}} Use {latex}"')
+    with pytest.raises(UserError, match=f"prompt.{setting} holds the control character"):
+        load_config(read_settings(file))
+    file.write_text(file.read_text().replace('"', "'"))
+    assert latex in getattr(load_config(read_settings(file)).prompt, setting)
+
+
+def test_a_prompt_may_hold_tabs_and_line_ends():
+    template = "Q:\t{question}\r\nA:\n"
+    assert load_config({"prompt.template": template}).prompt.template == template

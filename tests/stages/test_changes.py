@@ -14,6 +14,7 @@ from drgrpo.config.load import flatten, load_config, merge
 from drgrpo.config.task_files import FILES
 from drgrpo.errors import UserError
 from drgrpo.records import fingerprint
+from drgrpo.records.files import locked
 from drgrpo.records.outcome import Outcome
 from drgrpo.stages import checks, running
 from drgrpo.stages.changes import NOTED_CODE, changes, shaping
@@ -239,7 +240,7 @@ def test_a_path_is_no_part_of_what_a_stage_is_made_from(idle):
     assert outdated(renamed) == outdated({}) == set()
     idle("evaluate", **renamed)
     assert outdated(renamed | {"reward.functions": ["ours.py:other"]}) >= LEARNING
-    assert outdated({"model": "someone/else"}) == DATA | KERNELS
+    assert outdated({"model": "someone/else"}) >= DATA | KERNELS
 
 
 def test_the_splits_of_a_folder_count_with_their_names(idle):
@@ -274,3 +275,15 @@ def test_an_upgrade_reruns_nothing_and_edits_count_from_the_first_stage_after_it
     assert outdated({}) == set()
     code_is("edited")
     assert outdated({}) == set(ALL)
+
+
+@pytest.mark.parametrize(
+    ("busy", "refused"),
+    [("train", "prepare_data"), ("prepare_data", "train"), ("evaluate", "train")],
+)
+def test_a_stage_does_not_run_beside_one_that_shares_its_files(idle, busy, refused):
+    idle("prepare_data", "train", kernels="torch")
+    with locked(Path(f"results/r/logs/.{busy}.lock")):
+        with pytest.raises(UserError, match=f"{busy} is already running"):
+            idle(refused, kernels="torch")
+        idle("build_kernels", "report", kernels="torch")

@@ -1,14 +1,18 @@
 """What a run stores of its settings, and what a later command makes of them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 from idle import BASE
 
+from drgrpo.audit.findings import audit
 from drgrpo.config import load
+from drgrpo.records.outcome import Outcome
 from drgrpo.records.stored import read_stored
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
+from drgrpo.stages.runs import list_runs
 from drgrpo.stages.settings import member_of, resolve
 
 FILE = Path("results/r/config.yaml")
@@ -97,3 +101,48 @@ def test_a_sweeps_member_is_the_same_when_the_sweep_is_remembered(idle, varied, 
     )
     assert first == later
     assert (first.update.learning_rate, first.data) == (rate, "problems.csv")
+
+
+def test_the_evaluations_cap_follows_a_later_or_a_swept_cap_of_training(idle):
+    idle("prepare_data")
+    longer = {"rollout.max_new_tokens": 4096}
+    member = member_of(resolve({"run": "r"}), longer | {"run": "r.seed0"}).config
+    assert config_of(**longer).evaluation.max_new_tokens == 4096
+    assert member.evaluation.max_new_tokens == 4096
+
+
+@pytest.mark.parametrize("start", ["~", "{home}"])
+def test_the_home_folder_is_in_no_file_of_a_run(idle, monkeypatch, start):
+    monkeypatch.setenv("HOME", home := str(Path.cwd()))
+    start = start.format(home=home)
+    paths = {"model": f"{start}/model", "data": f"{start}/problems.csv"}
+    paths["reward.functions"] = [f"{start}/mine.py:brief"]
+    found = Outcome(details={"source": f"read from {home}/problems.csv"})
+    monkeypatch.setattr("drgrpo.stages.running.pkgutil.resolve_name", lambda _: lambda *_: found)
+    idle("prepare_data", "train", kernels="torch", **paths)
+    files = [path for path in FILE.parent.rglob("*") if path.suffix in (".json", ".yaml")]
+    assert not [file for file in files if home in file.read_text()]
+    assert "model: ~/model" in FILE.read_text()
+    assert changes(config_of(), "train") == []
+
+
+def test_the_audit_and_the_list_are_not_misled_by_an_edit_of_the_runs_file(idle):
+    idle("prepare_data", "train", kernels="torch", **{"update.learning_rate": 1e-5})
+    before = [fault for fault in audit(FILE.parent) if "config.yaml" in fault]
+    text = FILE.read_text().replace("1.0e-05", "1e-5").replace("project: drgrpo", "project: mine")
+    FILE.write_text(text.replace("model: model", "model: someone/else"))
+    after = [fault for fault in audit(FILE.parent) if "config.yaml" in fault]
+    assert before == []
+    assert {fault.partition(",")[0] for fault in after} == {"config.yaml gives model=someone/else"}
+    assert [row[1] for row in list_runs()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    "deleted", [["report"], ["evaluate", "report"], ["train", "evaluate", "report"]]
+)
+def test_a_run_whose_last_stages_were_deleted_fails_its_audit(idle, deleted):
+    idle("prepare_data", "train", "evaluate", "report", kernels="torch")
+    for stage in deleted:
+        shutil.rmtree(FILE.parent / stage)
+    faults = [fault for fault in audit(FILE.parent) if "has been deleted" in fault]
+    assert [fault.split()[0] for fault in faults] == deleted

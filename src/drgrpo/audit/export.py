@@ -27,14 +27,12 @@ from drgrpo.report.results import Results
 MOST_BYTES = 1_000_000
 COMPRESS_OVER_BYTES = 250_000
 KEPT_SUFFIXES = (".json", ".jsonl", ".csv", ".png")
-LEFT_OUT_FOLDERS = ("prepare_data/", "train/model/")
+LEFT_OUT_FOLDERS = ("prepare_data/", "train/model/", "train/adapter/")
 QUOTE_QUESTIONS = ("train/samples.jsonl", "evaluate/before.jsonl", "evaluate/after.jsonl")
 PAGE_COMPLETIONS = (100, 20, 0)  # the page holds the most of these that it has room for
 
 
-def export(
-    run_folder: Path, destination: Path = Path("results/reference"), included: Sequence[str] = ()
-) -> list[str]:
+def export(run_folder: Path, destination: Path, included: Sequence[str] = ()) -> list[str]:
     """Replaces an earlier export, once the new one has passed its audit. Returns lines to print.
 
     `included` names exports inside the destination, whose figures follow the run's own.
@@ -47,7 +45,9 @@ def export(
     for name in included:
         if faults := audit(destination / name):
             raise UserError(f"{name} fails its audit, so nothing was exported: {faults[0]}")
-    with TemporaryDirectory() as scratch:
+    destination.mkdir(parents=True, exist_ok=True)
+    # On the same disk, so that a full one stops the draft and leaves an earlier export whole.
+    with TemporaryDirectory(dir=destination, prefix=".draft-") as scratch:
         draft, manifest = Path(scratch), Manifest()
         for stage, record in records.items():
             _write(draft / stage / RECORD, (run_folder / stage / RECORD).read_bytes())
@@ -121,7 +121,7 @@ def _write_page(draft: Path, records: dict[str, Record]) -> None:
 
 
 def _machine_paths(draft: Path, manifest: Manifest) -> list[str]:
-    """Settings are recorded as they were given, and an error may quote a path."""
+    """A path outside the home folder is recorded as it was given."""
     folders = {str(Path.cwd()), str(Path.home()), sys.prefix} - {"/"}
     pattern = re.compile("|".join(f'{re.escape(folder)}/[^"\\\\ ]*' for folder in folders))
     return [
@@ -140,14 +140,17 @@ def _install(draft: Path, manifest: Manifest, destination: Path) -> None:
             raise UserError(
                 f"{destination / name} is not from an export: move it, or export to another folder."
             )
-    for name in (*manifest.files, MANIFEST):
-        _write(destination / name, (draft / name).read_bytes())
+    Manifest(files=earlier | manifest.files).write(destination)  # ours, even if we are killed now
+    for name in manifest.files:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(destination / name)
     for name in earlier.keys() - manifest.files.keys():
         stale = destination / name
         if stale.resolve().is_relative_to(destination.resolve()):
             stale.unlink(missing_ok=True)
             with suppress(OSError):
                 stale.parent.rmdir()
+    (draft / MANIFEST).replace(destination / MANIFEST)
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from drgrpo.audit import recompute
 from drgrpo.audit.manifest import Manifest, read_manifest, with_included
 from drgrpo.audit.unlisted import check_unlisted, missing_record, some
+from drgrpo.config.load import build_config, flatten
 from drgrpo.errors import UserError
 from drgrpo.records.files import sha256
 from drgrpo.records.record import (
@@ -17,6 +18,7 @@ from drgrpo.records.record import (
     read_versioned,
     stage_folders,
 )
+from drgrpo.records.stored import SETTINGS, Stored, read_stored
 from drgrpo.report.headline import HEADLINE
 
 
@@ -50,6 +52,7 @@ def examine(run_folder: Path) -> Findings:
     findings.faults += recompute.check_headline(run_folder, HEADLINE, every)
     faults, findings.unchecked = check_unlisted(run_folder, records, manifest)
     findings.faults += faults
+    findings.faults += [] if manifest.files else _check_stored(run_folder, records)
     for name in manifest.included:
         included = examine(run_folder / name)
         findings.faults += [f"{name}: {fault}" for fault in included.faults]
@@ -116,6 +119,27 @@ def _check_inputs(run_folder: Path, record: Record, records: dict[str, Record]) 
         if now != expected:
             faults.append(f"{record.stage} read another {path} than this run holds: run it again")
     return faults
+
+
+def _check_stored(run_folder: Path, records: dict[str, Record]) -> list[str]:
+    """Nothing reads the last stages' records, and no record covers config.yaml."""
+    try:
+        stored = read_stored(run_folder) or Stored()
+        stated = dict(flatten(build_config(stored.values).model_dump(mode="json")))
+    except UserError as error:
+        return [f"{SETTINGS} cannot be used: {error}"]
+    faults = [
+        f"{stage} had finished, but its {RECORD} has been deleted: run it again"
+        for stage in stored.finished
+        if not (run_folder / stage / RECORD).exists()
+    ]
+    return faults + [
+        f"{SETTINGS} gives {name}={stated[name]}, but {stage} was made with {value}: "
+        "undo that edit, or run the stage again"
+        for stage, record in records.items()
+        for name, value in record.settings.items()
+        if name in stored.edits and name != "gpu" and stated[name] != value
+    ]
 
 
 def _compare(run_folder: Path, name: str, expected: str) -> list[str]:

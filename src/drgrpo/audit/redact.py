@@ -3,13 +3,17 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterator
+from itertools import permutations
 from typing import Any
 
 from drgrpo.answers.grading import mentions
+from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import is_formatted, is_graded, regrade
 
 WORD = re.compile(r"\w+")
 QUOTED_WORDS = 8  # this many of a prompt's words in a row make a quotation
+WITHHELD = "[Withheld, as it quotes its question. These lines are graded as it was.]"
+STRICT = {"hashes": "#### %s", "boxed": "\\boxed{%s}", "tags": "<answer>%s</answer>"}
 MARKING = "answer is boxed"  # the words by which the grader finds an answer
 
 
@@ -27,7 +31,14 @@ def without_question(row: dict[str, Any]) -> dict[str, Any]:
             short = _mask_quotations(text, turns, spared)
             if short == text or grades(short) == grades(text):
                 return short
-        return text
+        # Masking would change the grade, so none of the text is kept.
+        for stand_in in _stand_ins(row["answer"], row.get("marker") or "hashes"):
+            if grades(stand_in) == grades(text):
+                return stand_in
+        raise UserError(
+            f"The completion of test problem {row['index']} quotes its question and cannot be "
+            "masked without changing its grade, so nothing was exported."
+        )
 
     changes = {"question": hashed(row["question"]), "completion": masked(row["completion"])}
     samples = {"samples": list(map(masked, row["samples"]))} if "samples" in row else {}
@@ -36,6 +47,15 @@ def without_question(row: dict[str, Any]) -> dict[str, Any]:
 
 def hashed(question: str) -> str:
     return f"[question {hashlib.sha256(question.encode(errors='replace')).hexdigest()[:16]}]"
+
+
+def _stand_ins(answer: str, marker: str) -> Iterator[str]:
+    """The few ways to state an answer, right or wrong, that the grades tell apart."""
+    ways = ("%s", "The answer is %s", STRICT[marker])
+    statements = [way % given for way in ways for given in (answer, "0", "1")]
+    for count in range(4):
+        for lines in permutations(statements, count):
+            yield "\n".join([WITHHELD, *lines])
 
 
 def _mask_quotations(text: str, turns: list[str], spared: Collection[str]) -> str:

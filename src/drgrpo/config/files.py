@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,38 @@ import yaml
 
 from drgrpo.errors import UserError
 
+MOST_VALUES = 100_000
+
+
+class Loader(yaml.SafeLoader):
+    """No setting is a date, and `run: 2026-13-45` is a fine name."""
+
+
+Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_yaml_str)
+
+
+def refuse_endless(tree: yaml.Node | None, where: object) -> None:
+    """An alias counts wherever it is used: nine lines of them can stand for a billion values."""
+    nodes: list[Any] = [tree]
+    for node in nodes:
+        if isinstance(node, yaml.CollectionNode):
+            nodes += chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        if len(nodes) > MOST_VALUES:
+            raise UserError(f"{where} holds over {MOST_VALUES:,} values, counting its aliases")
+
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings, and by dotted name each plain value as it was typed: 1.10 is not 1.1."""
     try:
         content = path.read_bytes()
-        settings, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
+        refuse_endless(tree := yaml.compose(content, Loader), path)
+        settings = yaml.load(content, Loader)
         if not isinstance(settings, dict | None):
             raise UserError(f"{path} must hold settings, one `key: value` a line")
         entries = list(_entries(tree))
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         pasted = " (it holds no-break spaces: retype them)" * (b"\xc2\xa0" in content)
         cause = " ".join(str(error).split())
         raise UserError(f"{path} is not valid YAML{pasted}: {cause}") from None

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from drgrpo.config.files import read_yaml
+from drgrpo.config.data import GENERATED
+from drgrpo.config.files import read_yaml, refuse_endless
 from drgrpo.config.schema import Config
 from drgrpo.config.section import Section
 from drgrpo.config.update import LORA_RATE_FACTOR
@@ -18,6 +20,9 @@ from drgrpo.errors import UserError
 from drgrpo.gpu import gpu_name
 
 PRESETS = Path(__file__).with_name("presets")
+# What is left of \boxed, \frac or \rm, and of \text and \times, whose tab is otherwise fine.
+ESCAPED = re.compile(r"[\0-\b\v\f\x0e-\x1f\x7f]|\r(?!\n)|\t(?=ext|imes|heta|frac)")
+TRAINING_CAP, EVALUATION_CAP = "rollout.max_new_tokens", "evaluation.max_new_tokens"
 GROUPS = {name for name, value in Config() if isinstance(value, Section)}
 
 
@@ -42,9 +47,24 @@ TEXTS = {name for name in DEFAULTS if _is_text(name)}
 
 def load_config(overrides: Mapping[str, Any]) -> Config:
     """The preset, then `overrides`, whose keys may be nested or dotted (`update.kl`)."""
+    return build_config(as_given(overrides))
+
+
+def as_given(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted name. What a run has stored is spared this check, so that it still opens."""
     given = dict(flatten(merge({}, overrides)))
+    for name, text in given.items():
+        if name.startswith("prompt.") and (found := ESCAPED.search(str(text))):
+            raise UserError(
+                f"{name} holds the control character {found[0]!r}, as a backslash gives in double "
+                "quotes: use single quotes in YAML, or a raw string in Python"
+            )
+    return given
+
+
+def build_config(given: Mapping[str, Any]) -> Config:
     try:
-        return Config.model_validate(merge({}, usual_with(given) | given))
+        return Config.model_validate(merge({}, usual_with(given) | dict(given)))
     except ValidationError as error:
         raise UserError("; ".join(map(_describe, error.errors()))) from None
 
@@ -56,12 +76,16 @@ def usual_with(given: Mapping[str, Any]) -> dict[str, Any]:
     presets = sorted(path.stem for path in PRESETS.glob("*.yaml"))
     if preset not in presets:
         raise UserError(f"preset={preset}: choose one of {', '.join(presets)}")
-    usual = DEFAULTS | dict(flatten(read_settings(PRESETS / f"{preset}.yaml")))
-    usual |= {"preset": preset, "run": preset, "gpu": gpu}
+    tuned = dict(flatten(read_settings(PRESETS / f"{preset}.yaml")))
+    if preset == "cpu" and given.get("data", GENERATED) == GENERATED:
+        tuned |= flatten(read_settings(PRESETS / "data" / f"{GENERATED}.yaml"))
+    usual = DEFAULTS | tuned | {"preset": preset, "run": preset, "gpu": gpu}
     if preset == "gpu":
         files = sorted(PRESETS.glob("models/*.yaml"), key=lambda file: file.stem)
         models = {file.stem: read_yaml(file)[0] for file in files}
         usual |= suited_to(str(given.get("model", usual["model"])), models)
+    if TRAINING_CAP in given or EVALUATION_CAP not in tuned:
+        usual[EVALUATION_CAP] = given.get(TRAINING_CAP, usual[TRAINING_CAP])
     if given.get("update.lora_rank"):
         rate = LORA_RATE_FACTOR * usual["update.learning_rate"]
         usual["update.learning_rate"] = float(f"{rate:g}")
@@ -93,7 +117,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def beyond_preset(config: Config) -> dict[str, Any]:
-    """The fewest overrides that give this config, whatever its run remembers."""
+    """The overrides that give this config, whatever its run remembers."""
     ours = dict(flatten(config.model_dump(mode="json")))
     given = {"preset": config.preset, "run": config.run}
     while other := {k: ours[k] for k, v in (usual_with(given) | given).items() if v != ours[k]}:
@@ -143,9 +167,10 @@ def _parse(key: str, text: str) -> Any:
     """Text stays text for pydantic to convert, unless the setting holds several values."""
     if key not in GROUPS and not isinstance(DEFAULTS.get(key), list | dict):
         return text
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, RecursionError):
+        refuse_endless(yaml.compose(text, yaml.BaseLoader), key)
         return yaml.load(text, yaml.BaseLoader)
     return text
 

@@ -79,12 +79,6 @@ class Config(Section):
             raise ValueError("that folder holds the committed measurements; choose another name")
         return run
 
-    @field_validator("model")
-    @classmethod
-    def _finds_the_home_folder(cls, model: str) -> str:
-        """No shell expands a config file's `~`, and neither does transformers."""
-        return str(Path(model).expanduser()) if model.startswith("~/") else model
-
     @property
     def uses_kernels(self) -> bool:
         return bool(self.gpu) and self.kernels == "cute"

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
+from drgrpo.config.section import without_home
 from drgrpo.errors import UserError
 from drgrpo.records import provenance
 from drgrpo.records.files import digest, files_under, hash_folder, sha256, write_atomically
@@ -114,6 +115,8 @@ def write_record(
         outputs=outputs,
     )
     stored = {"format": FORMAT, "stage": stage} | record.model_dump(mode="json")
+    for name in ("figures", "details", "skipped", "command"):  # which may quote any path
+        stored[name] = json.loads(without_home(json.dumps(stored[name], ensure_ascii=False)))
     stored["seal"] = seal_of(stored)
     write_atomically(folder / RECORD, json.dumps(stored, indent=1) + "\n")
     return Record.model_validate(stored)
@@ -221,5 +224,5 @@ def _portable(text: str) -> str:
     if path.is_relative_to(Path.cwd()):
         return f"{flag}{equals}{path.relative_to(Path.cwd())}"
     if path.is_relative_to(Path.home()):
-        return f"{flag}{equals}~/{path.relative_to(Path.home())}"
+        return without_home(text)
     return f"{flag}{equals}.../{'/'.join(path.parts[1:][-2:])}"

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from drgrpo.config import Config
+from drgrpo.config.section import HOME
 from drgrpo.config.task_files import objective_files, reward_files
 from drgrpo.errors import UserError
 
@@ -26,6 +27,7 @@ def apptainer_environment(configs: list[Config], checkout: Path) -> dict[str, st
     environment = {
         "APPTAINER_BIND": _binds([checkout, cache, netrc, *moved, *_user_paths(configs)]),
         "APPTAINERENV_XDG_CACHE_HOME": str(cache),
+        f"APPTAINERENV_{HOME}": str(Path.home()),
         "APPTAINERENV_NETRC": str(netrc),
         # The image gives the libraries. The code is the checkout's, which the keys were made from.
         "APPTAINERENV_PYTHONPATH": f"{checkout / 'src'}:{checkout / 'kernels'}",

@@ -5,14 +5,15 @@ import os
 import pkgutil
 import shutil
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from drgrpo.config import Config
 from drgrpo.config.load import beyond_preset
-from drgrpo.records.files import hash_folder, locked
+from drgrpo.errors import UserError
+from drgrpo.records.files import hash_folder, is_locked, locked
 from drgrpo.records.inputs import Inputs
 from drgrpo.records.migrate import holds_a_result, recorded_inputs
 from drgrpo.records.outcome import Outcome, Tracker
@@ -167,12 +168,25 @@ def _is_first_rank() -> bool:
     return int(os.environ.get("RANK", 0)) == 0
 
 
-def _locked(config: Config, stage: str) -> AbstractContextManager[None]:
-    busy = (
-        f"{stage} is already running in {config.run_folder}: "
-        "wait for it, stop it, or choose another name with run="
-    )
-    return locked(config.folder("logs") / f".{stage}.lock", busy)
+@contextmanager
+def _locked(config: Config, stage: str) -> Iterator[None]:
+    """Nor does a stage run beside one whose files it reads, or one that reads its files."""
+
+    def lock(name: str) -> Path:
+        return config.folder("logs") / f".{name}.lock"
+
+    def busy(name: str) -> str:
+        advice = "wait for it, stop it, or choose another name with run="
+        return f"{name} is already running in {config.run_folder}: {advice}"
+
+    def reads(one: str, other: str) -> bool:
+        return one != "report" and config.folder(other) in STAGES[one].reads(config)
+
+    with locked(lock(stage), busy(stage)):
+        for other in STAGES:
+            if (reads(stage, other) or reads(other, stage)) and is_locked(lock(other)):
+                raise UserError(busy(other))
+        yield
 
 
 def _draft(home: Path) -> Path:

@@ -95,6 +95,7 @@ def _run_folders() -> list[Path]:
 
 def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
     settings, records = _settings(folder), current_records(folder)
+    settings |= records["train"].settings if "train" in records else {}
     metrics = read_rows(folder / "train" / "metrics.jsonl")
     steps = str(metrics[-1]["step"] if metrics else 0)
     if _is_running(folder):

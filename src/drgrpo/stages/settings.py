@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.config import Config
-from drgrpo.config.load import flatten, load_config, merge, usual_with
+from drgrpo.config.load import (
+    EVALUATION_CAP,
+    TRAINING_CAP,
+    as_given,
+    build_config,
+    flatten,
+    usual_with,
+)
 from drgrpo.records import migrate
 from drgrpo.records.files import locked
 from drgrpo.records.inputs import CODE, STANDS_FOR
@@ -27,8 +34,11 @@ class Settings:
 
 def resolve(overrides: Mapping[str, Any], whole: bool = False) -> Settings:
     """Lays `overrides` over the run's settings, unless they are `whole` or name a preset."""
-    given = migrate.settings(dict(flatten(merge({}, overrides))))
-    config = load_config(given)
+    return _resolve(migrate.settings(as_given(overrides)), whole)
+
+
+def _resolve(given: dict[str, Any], whole: bool) -> Settings:
+    config = build_config(given)
     if stored := read_stored(config.run_folder):
         place = {"run": config.run, "preset": config.preset}
         if not (whole or "preset" in given):
@@ -43,7 +53,9 @@ def member_of(sweep: Settings, varied: Mapping[str, Any]) -> Settings:
     if "preset" in varied:  # which would otherwise have nothing left to set
         shared = {name: shared[name] for name in sweep.given & shared.keys()}
     shared |= {"gpu": sweep.config.gpu} if "gpu" in sweep.given else {}
-    return resolve(merge(shared, varied), whole=True)
+    if TRAINING_CAP in varied and EVALUATION_CAP not in sweep.given:
+        shared.pop(EVALUATION_CAP, None)
+    return _resolve(shared | as_given(varied), whole=True)
 
 
 def remember(settings: Settings, stage: str) -> None:
@@ -75,12 +87,12 @@ def _keeping_resolved(stored: Stored, given: dict[str, Any]) -> Config:
         for name, value in stored.values.items()
         if name not in stored.given_values and usual_before.get(name) == usual.get(name)
     }
-    config = load_config(kept | given)
+    config = build_config(kept | given)
     renamed = [
         name for name in SOURCES if _place(getattr(config, name)) != _place(stored.values[name])
     ]
     if config.preset != stored.values["preset"] or (renamed and _are_others(config, renamed)):
-        return load_config(given)
+        return build_config(given)
     return config
 
 

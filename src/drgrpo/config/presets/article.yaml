@@ -19,3 +19,5 @@ update:
 train:
   validate_every: 100
   checkpoint_every: 250
+evaluation:
+  max_new_tokens: 512

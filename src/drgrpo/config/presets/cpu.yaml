@@ -8,15 +8,11 @@ dataset:
   generated_largest_number: 9
 prompt:
   system: ""  # drops the chat template's default system message
-  template: "{question} Answer in one short sentence."
 rollout:
   prompts: 4
   group_size: 8
-  max_new_tokens: 28
   temperature: 0.8
   revisit: 0.0
 update:
   learning_rate: 2.0e-5
   minibatches: 1
-evaluation:
-  max_new_tokens: 48

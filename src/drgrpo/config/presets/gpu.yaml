@@ -18,6 +18,8 @@ train:
   validate_every: 40
   pass_at: 4
   checkpoint_every: 120
+evaluation:
+  max_new_tokens: 512
 bench:
   repeat_seconds: 4
   parallel: 16
