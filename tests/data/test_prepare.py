@@ -115,15 +115,6 @@ def test_a_given_test_split_is_kept_whole_or_the_stage_stops(prepare, tmp_path):
     assert len(prepare(tmp_path / "d", prompt={"max_tokens": 800})[0]["test"]) == 3
 
 
-def test_warns_when_strict_grading_would_miss_the_format_asked_for(prepare, tmp_path, caplog):
-    path = write(tmp_path / "all.jsonl", numbered(0, 9))
-    prompt = {"template": r"{question} Answer in \boxed{}."}
-    prepare(path, prompt=prompt, reward={"marker": "boxed"})
-    assert "reward.marker" not in caplog.text
-    prepare(path, prompt=prompt)
-    assert "set reward.marker to boxed" in caplog.text
-
-
 def test_too_few_problems_are_refused(prepare, tmp_path):
     with pytest.raises(UserError, match="only 2 distinct problems"):
         prepare(write(tmp_path / "few.jsonl", numbered(0, 2)))

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.load import load_config
 from drgrpo.data import Problem
-from drgrpo.data.prompts import encode_prompts, prompt_text
+from drgrpo.data.prompts import asked_marker, encode_prompts, prompt_text
 from drgrpo.errors import UserError
 
 
@@ -191,3 +191,19 @@ def test_special_tokens_in_a_turn_stay_text(tokenizer, said, place):
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(tokenizer):
     with pytest.raises(UserError, match="10,000,000 characters, over the limit"):
         encode_prompts([Problem("a" * 10**7, 1)], tokenizer, PromptConfig(template="{question}"))
+
+
+@pytest.mark.parametrize(
+    ("problem", "settings", "marker"),
+    [
+        (Problem("q", 1), {}, "hashes"),
+        (Problem("q", 1), {"template": "{question}"}, "hashes"),
+        (Problem("q", 1), {"template": r"{question} Answer in \boxed{}."}, "boxed"),
+        (Problem("q", 1), {"system": "Answer in <answer></answer>."}, "tags"),
+        (Problem("q", 1), {"system": r"Use \boxed{}.", "template": "{question} #### N"}, "hashes"),
+        (Problem(r"q, in \boxed{}", 1), {"template": "{question}"}, "boxed"),
+        (Problem("q", 1, messages=[SYSTEM | {"content": r"Use \boxed{}."}, *CHAT]), {}, "boxed"),
+    ],
+)
+def test_the_marker_is_the_one_that_the_prompt_asks_for(problem, settings, marker):
+    assert asked_marker(problem, PromptConfig(**settings)) == marker

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from drgrpo.answers import MARKERS, as_number
+from drgrpo.answers import as_number
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
 from drgrpo.data.problem import Problem, from_saved, save_split, whole_prompt
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 def prepare_data(config: Config, folder: Path) -> Outcome:
     source = read_source(config.data, config.dataset, need_answers=not config.reward.functions)
     _check_answers(source.splits["train"], config)
-    _check_marker(source.splits["train"][0], config)
     check_columns_are_asked(source.splits["train"], config, bool(config.reward.functions))
     splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
     splits = complete(splits, config.dataset)
@@ -90,20 +89,6 @@ def _check_answers(problems: list[Problem], config: Config) -> None:
     if column := config.dataset.answer_column:
         raise UserError(f"{config.data} has no answers in {column!r}: check dataset.answer_column")
     log.warning("No answers were found (see dataset.answer_column): only reward.functions judge")
-
-
-def _check_marker(problem: Problem, config: Config) -> None:
-    prompt = f"{config.prompt.system} {config.prompt.template}"
-    if problem.messages:
-        prompt = _wording(problem, config.prompt)
-    asked = [marker for marker, text in MARKERS.items() if text in prompt]
-    if asked and problem.answer and config.reward.marker not in asked:
-        log.warning(
-            "The prompt asks for %s, but strict grading looks for %s: set reward.marker to %s",
-            MARKERS[asked[0]],
-            MARKERS[config.reward.marker],
-            asked[0],
-        )
 
 
 def _that_fit(

@@ -10,6 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from drgrpo.answers import MARKERS, Marker
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.load import PRESETS, read_settings
 from drgrpo.data.limits import check_text
@@ -41,6 +42,16 @@ def prompt_text(problem: Problem, config: PromptConfig, tokenizer: Any = None) -
     if config.system and not _has_system(messages):
         messages.insert(0, {"role": "system", "content": config.system})
     return messages
+
+
+def asked_marker(problem: Problem, config: PromptConfig) -> Marker:
+    """The format that the prompt names last. A preset's template yields to a system message."""
+    texts = [message["content"] for message in _as_chat(prompt_text(problem, config), config)]
+    if config.system in texts and config.template in _preset_templates():
+        texts.append(config.system)
+    wording = "\n".join(texts)
+    last = max(MARKERS, key=lambda marker: wording.rfind(MARKERS[marker]))
+    return last if MARKERS[last] in wording else "hashes"
 
 
 def encode_prompts(
