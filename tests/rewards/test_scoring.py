@@ -3,6 +3,7 @@ from math import nan
 
 import pytest
 
+from drgrpo.config.data import PromptConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
@@ -97,3 +98,19 @@ def test_a_run_with_no_reward_at_all_is_refused():
 def test_functions_that_share_a_name_are_logged_apart():
     parts = score([constant, partial(constant, value=5)]).parts
     assert parts == {"answer": [1, 1, 0, 0, 0], "constant": [2] * 5, "constant_2": [5] * 5}
+
+
+@pytest.mark.parametrize(
+    ("template", "question", "marker", "total"),
+    [
+        (r"{question} Put it in \boxed{}.", "q", None, [0, 1, 0]),
+        ("{question}", "q Use <answer> tags.", None, [0, 0, 1]),
+        ("{question}", "q", None, [1, 0, 0]),
+        (r"{question} Put it in \boxed{}.", "q", "hashes", [1, 0, 0]),
+    ],
+)
+def test_strict_grading_looks_for_what_the_prompt_asks(template, question, marker, total):
+    config, prompt = RewardConfig(grading="strict", marker=marker), PromptConfig(template=template)
+    texts = ["#### 4", r"\boxed{4}", "<answer>4</answer>"]
+    rewards = Rewards(config, prompt=prompt)
+    assert rewards([Problem(question, 4)] * 3, ["p"] * 3, texts, [[1]] * 3, [1] * 3).total == total

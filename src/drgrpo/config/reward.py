@@ -46,8 +46,8 @@ class RewardConfig(Section):
     """A cut-off row's reward. `auto` is 0, or its group's lowest. Null scores it as any other."""
     grading: Literal["lenient", "strict"] = "lenient"
     """`lenient` or `strict`: the grade that is rewarded and validated."""
-    marker: Marker = "hashes"
-    """The strict format: `hashes` (####), `boxed` or `tags` (<answer>)."""
+    marker: Marker | None = None
+    """The strict format: `hashes` (####), `boxed` or `tags` (<answer>). Null follows the prompt."""
     checker: Checker = "auto"
     """`builtin`, or `math_verify` for formulas too. `auto` is `builtin` where that suffices."""
     functions: tuple[RewardFunction, ...] = ()

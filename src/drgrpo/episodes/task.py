@@ -64,7 +64,7 @@ class Task:
             """While the others decode, and on this thread: math-verify's time-outs are signals."""
             said = completion_texts(part, self.tokenizer), token_lists(part), part.finished.tolist()
             for row, text, ids, finished in zip(rows, *said, strict=True):
-                read[row] = text, ids, finished, self.rewards.grade(text, asked[row].answer)
+                read[row] = text, ids, finished, self.rewards.grade(text, asked[row])
 
         started = time.perf_counter()
         rollout = self.engine.generate(

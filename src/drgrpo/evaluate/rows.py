@@ -10,22 +10,23 @@ and pass@k adds the `samples`.
 from collections.abc import Mapping
 from typing import Any
 
-from drgrpo.config.reward import RewardConfig
 from drgrpo.episodes.episode import Episode
 from drgrpo.errors import UserError
 from drgrpo.evaluate import first_grader, second_grader
 from drgrpo.rewards import checkers
+from drgrpo.rewards.scoring import Rewards
 
 FORMAT = 1
 GRADERS = {1: first_grader, 2: second_grader, checkers.GRADER: checkers}
 Row = Mapping[str, Any]
 
 
-def as_row(index: int, episode: Episode, config: RewardConfig) -> dict[str, Any]:
+def as_row(index: int, episode: Episode, rewards: Rewards) -> dict[str, Any]:
+    config, marker = rewards.config, rewards.marker(episode.problem)
     row = {"format": FORMAT, "index": index} | episode.transcript() | {"tokens": episode.tokens}
     checker = config.checker.replace("auto", "builtin") if config.grades else None
-    row |= {"grader": checkers.GRADER, "marker": config.marker, "checker": checker}
-    row |= episode.rewards() if config.functions else {}
+    row |= {"grader": checkers.GRADER, "marker": marker, "checker": checker}
+    row |= episode.rewards() if rewards.functions else {}
     row["strict"], row["lenient"] = regrade(row) if is_graded(row) else (None, None)
     return row
 

@@ -30,7 +30,7 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     trained = config.folder("train") / "model"
     require_intact(config.folder("prepare_data"), "test.jsonl")
     require_intact(trained.parent, "model/")
-    problems, rewards = load_split(config, "test"), Rewards(config.reward)
+    problems, rewards = load_split(config, "test"), Rewards(config.reward, prompt=config.prompt)
     folder.mkdir(parents=True, exist_ok=True)
 
     # The hub's model may have changed since training.
@@ -76,7 +76,7 @@ def _answer(task: Task, problems: list[Problem]) -> list[dict[str, Any]]:
     config, settings = task.config, task.config.evaluation
     # Both models are judged as at the last step, or a reward's own schedule would pass for a gain.
     episodes = task.answer(problems, settings.max_new_tokens, config.steps)
-    rows = [as_row(index, episode, config.reward) for index, episode in enumerate(episodes)]
+    rows = [as_row(index, episode, task.rewards) for index, episode in enumerate(episodes)]
     if (ks := list(settings.pass_at)) and any(each.right is not None for each in episodes):
         draw = Draw(max(ks), settings.max_new_tokens, settings.pass_at_temperature, config.seed)
         for row, group in zip(rows, task.sample(problems, draw), strict=True):

@@ -74,13 +74,14 @@ def _fault(reference: str, collection: bool, config: RewardConfig) -> str | None
     text, number, _ = grading.read_reference(reference)
     if collection or (number is None and COLLECTION.fullmatch(text)):
         return f"are lists or mappings, which no checker looks into: {OWN_FUNCTION}"
-    marker = config.marker if config.grading == "strict" else None
+    asked = config.marker or "hashes"
+    marker = asked if config.grading == "strict" else None
     perfect = {
         "hashes": f"#### {text}",
         "boxed": f"\\boxed{{{text}}}",
         "tags": f"<answer>{text}</answer>",
     }
-    if not is_right(perfect[config.marker], reference, config.checker, marker):
+    if not is_right(perfect[asked], reference, config.checker, marker):
         return (
             f"can never be matched, as an answer is one line of up to {LONGEST_ANSWER} "
             f"characters: {OWN_FUNCTION}"

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from drgrpo.answers import find_number
+from drgrpo.answers import Marker, find_number
+from drgrpo.config.data import PromptConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.data import Problem
+from drgrpo.data.prompts import asked_marker
 from drgrpo.errors import UserError
 from drgrpo.rewards.checkers import check_references, is_right, require_checker
 from drgrpo.rewards.functions import Batch, Prompt, UserReward
@@ -29,12 +31,16 @@ class Scores:
 
 
 class Rewards:
-    def __init__(self, config: RewardConfig, functions: Sequence[Callable[..., Any]] = ()) -> None:
+    def __init__(
+        self,
+        config: RewardConfig,
+        functions: Sequence[Callable[..., Any]] = (),
+        prompt: PromptConfig | None = None,
+    ) -> None:
         """`functions` join those that the config names, with weight 1."""
         require_functions(functions)
         require_checker(config.checker)
-        self.config = config
-        self.marker = config.marker if config.grading == "strict" else None
+        self.config, self.prompt = config, prompt or PromptConfig()
         self.functions: dict[str, UserReward] = {}
         given = [*map(UserReward.load, config.functions), *map(UserReward.wrap, functions)]
         for position, function in enumerate(given, 1):
@@ -60,8 +66,8 @@ class Rewards:
         caller who has it already. With no `group_size`, the completions are one group.
         """
         counted = [bool(ended) or self.config.cut_off is None for ended in finished]
-        right = right or list(map(self.grade, completions, (each.answer for each in problems)))
-        parts = {BUILT_IN: list(map(self._built_in, completions, right, counted))}
+        right = right or list(map(self.grade, completions, problems))
+        parts = {BUILT_IN: list(map(self._built_in, completions, problems, right, counted))}
         weights = [1.0]
 
         batch = Batch(problems, prompts, completions, completion_ids, step or 0, steps)
@@ -76,20 +82,30 @@ class Rewards:
             total[group] = self._with_cut_offs(total[group], counted[group])
         return Scores(total, parts, logged)
 
-    def grade(self, completion: str, answer: str) -> bool | None:
-        """Whether a completion is right, by reward.grading. None is no grade."""
-        if not (answer and self.config.grades):
-            return None
-        return is_right(completion, answer, self.config.checker, self.marker)
+    def marker(self, problem: Problem) -> Marker:
+        """The strict format."""
+        return self.config.marker or asked_marker(problem, self.prompt)
 
-    def _built_in(self, completion: str, right: bool | None, counted: bool) -> float:
+    def grade(self, completion: str, problem: Problem) -> bool | None:
+        """Whether a completion is right, by reward.grading. None is no grade."""
+        if not (problem.answer and self.config.grades):
+            return None
+        return is_right(completion, problem.answer, self.config.checker, self._required(problem))
+
+    def _required(self, problem: Problem) -> Marker | None:
+        return self.marker(problem) if self.config.grading == "strict" else None
+
+    def _built_in(
+        self, completion: str, problem: Problem, right: bool | None, counted: bool
+    ) -> float:
         config = self.config
         if right is None:
             return math.nan
         if right:
             return config.correct * counted
-        gave_one = config.wrong_number and find_number(completion, self.marker) is not None
-        return config.wrong_number if gave_one and counted else 0.0
+        if config.wrong_number and find_number(completion, self._required(problem)) is not None:
+            return config.wrong_number * counted
+        return 0.0
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuses, before any training, problems that cannot be rewarded as the user expects."""

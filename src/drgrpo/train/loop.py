@@ -44,7 +44,7 @@ class Trainer:
     ) -> None:
         _require_even_shares(config)
         self.config, self.passed = config, passed
-        self.rewards = Rewards(config.reward, passed.rewards)
+        self.rewards = Rewards(config.reward, passed.rewards, config.prompt)
         self.rewards.check([*problems, *validation])
         self.problems, self.validation = problems, validation
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
