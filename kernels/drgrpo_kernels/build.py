@@ -25,11 +25,12 @@ def ensure_all_built(
 def _build_in_forks(
     variants: list[Variant], architecture: str, advance: Callable[[int], None]
 ) -> None:
-    build = library.builder()
+    library.compiler()
     gc.freeze()  # CUDA does not work in a fork, so none may collect our tensors or graphs
     try:
         with processes(len(variants), "fork") as pool:
-            for job in as_completed([pool.submit(build, v, architecture) for v in variants]):
+            jobs = [pool.submit(library.build, variant, architecture) for variant in variants]
+            for job in as_completed(jobs):
                 job.result()
                 advance(1)
     finally:

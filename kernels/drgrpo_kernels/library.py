@@ -2,18 +2,23 @@
 
 import ctypes
 import hashlib
+import importlib
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import torch
 
 from drgrpo_kernels.device import ENTRY_POINT
+from drgrpo_kernels.errors import KernelError
 from drgrpo_kernels.source import hash_source
 
 MANIFEST_FORMAT = 1
@@ -21,10 +26,6 @@ PACKAGE = Path(__file__).parent
 HOPPER = "sm_90a"
 ARCHITECTURES = ("sm_80", "sm_86", "sm_89", HOPPER)
 IMITATING = "_on_"  # sm_86_on_sm_90a is the code that sm_86 gets, compiled for sm_90a
-
-
-class KernelError(RuntimeError):
-    """A kernel cannot be built, loaded or trusted here."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ def card() -> Card:
     return Card(found.name, architecture, found.multi_processor_count)
 
 
+def capability(architecture: str) -> int:
+    """Of the card that the code is written for, such as 86."""
+    return int(architecture.partition(IMITATING)[0].removeprefix("sm_").removesuffix("a"))
+
+
 def card_of(architecture: str) -> Card:
     """The card that is present if it is of this kind, or else a stand-in to build for."""
     present = torch.cuda.is_available() and card().architecture == architecture
@@ -102,19 +108,39 @@ def is_built(variant: Variant, architecture: str) -> bool:
     return path.exists() and path.with_suffix(".json").exists()
 
 
-def builder() -> Callable[[Variant, str], None]:
+def compiler() -> ModuleType:
     """Imported only when needed, since a filled cache needs no DSL."""
     try:
-        from drgrpo_kernels.compiler import build
+        return importlib.import_module("drgrpo_kernels.compiler")
     except ImportError as error:
         raise KernelError(f"Building kernels needs nvidia-cutlass-dsl ({error})") from error
-    return build
+
+
+def build(variant: Variant, architecture: str) -> None:
+    """Two processes may do this at once: both make the same bytes, and rename them into place."""
+    tools, target = compiler(), variant.path(architecture)
+    written_for, _, real = architecture.partition(IMITATING)
+    source = importlib.import_module(f"drgrpo_kernels.{variant.op}.{variant.kernel}_kernel")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        code, shared, manifest = (Path(folder, f"kernel.{end}") for end in ("o", "so", "json"))
+        try:
+            kernel = source.Kernel(capability(architecture) >= 90, **dict(variant.parameters))
+            tools.compile_kernel(kernel, real or written_for, code)
+        except Exception as error:  # the DSL's own errors may not survive the trip from a fork
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise KernelError(f"Building the {variant.kernel} kernel failed ({cause})") from error
+        tools.link(code, cuda_runtime(), shared)
+        built = {"cutlass_dsl": version("nvidia-cutlass-dsl"), "sha256": file_hash(shared)}
+        manifest.write_text(json.dumps(variant.identity(architecture) | built, indent=2))
+        shared.replace(target)
+        manifest.replace(target.with_suffix(".json"))
 
 
 def ensure_built(variant: Variant, architecture: str) -> dict[str, Any]:
     """Compiles the variant unless it is cached, and returns its checked manifest."""
     if not is_built(variant, architecture):
-        builder()(variant, architecture)
+        build(variant, architecture)
     path = variant.path(architecture)
     expected = variant.identity(architecture) | {"sha256": file_hash(path)}
     try:
@@ -152,7 +178,7 @@ def file_hash(path: Path) -> str:
 def source_files(op: str) -> list[Path]:
     """All that an op's kernels are built from. They must import nothing else of this package."""
     files = [*PACKAGE.glob(f"{op}/*.py"), *PACKAGE.glob("device/*.py"), PACKAGE / "compiler.py"]
-    return sorted(file for file in files if file.name != "cases.py")
+    return sorted(file for file in files if file.name not in ("cases.py", "pieces.py"))
 
 
 @cache
