@@ -62,5 +62,5 @@ def _fused() -> Any:
 
 def _stamp(sizes: tuple[Any, ...]) -> Path:
     source = hash_source(sorted(library.PACKAGE.glob("training/*.py")))
-    key = repr((source, sizes, library.card().name, version("triton")))
+    key = repr((source, sizes, library.card(), version("triton")))
     return library.cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.verified"

@@ -5,29 +5,31 @@ the next while they finish the last. Going forward, a tile's gate and up are one
 
 Bytes: going forward the gate and the up are written once and not read. Going back they are read
 once, and the SwiGLU's own gradient never exists in memory.
+
+Hopper only: below sm_90, Triton turns tensor descriptors into 2-byte loads, 34 times slower.
 """
 
-from functools import cache
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from drgrpo_kernels import library
 from drgrpo_kernels.training.launch import launch
+from drgrpo_kernels.training.swiglu_triton import sigmoid, store_gradient
 
-# Tokens, features, depth, warps and stages: for Hopper, and for 99 KB of shared memory.
-FORWARD = {True: (128, 128, 64, 8, 3), False: (128, 64, 32, 8, 4)}
-BACKWARD = {True: (128, 128, 64, 8, 4), False: (128, 128, 32, 8, 4)}
+FORWARD, BACKWARD = (
+    (128, 128, 64, 8, 3),
+    (128, 128, 64, 8, 4),
+)  # tokens, features, depth, warps, stages
 BAND = tl.constexpr(8)  # tiles of tokens that walk the features together, and so share L2
 
 
 def gated(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     (count, width), features = x.shape, len(weight) // 2
     gate_up, hidden = x.new_empty(count, 2 * features), x.new_empty(count, features)
-    hopper, blocks = _card()
-    rows, columns, depth, warps, stages = FORWARD[hopper]
+    blocks = library.card().multiprocessors
+    rows, columns, depth, warps, stages = FORWARD
     inputs = _tiles(x, rows, depth), _tiles(weight.view(2, features, width), 2, columns, depth)
     outputs = (_tiles(each, rows, columns) for each in (*gate_up.chunk(2, 1), hidden))
     sizes = width, features, rows, columns, depth, blocks
@@ -38,18 +40,11 @@ def gated(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gated_backward_(d_out: Tensor, down: Tensor, gate_up: Tensor) -> None:
-    hopper, blocks = _card()
-    rows, columns, depth, warps, stages = BACKWARD[hopper]
+    blocks = library.card().multiprocessors
+    rows, columns, depth, warps, stages = BACKWARD
     values = _tiles(d_out, rows, depth), _tiles(down, depth, columns), gate_up, len(d_out)
     sizes = *down.shape, rows, columns, depth, blocks
     launch(_backward, (blocks,), values, sizes, num_warps=warps, num_stages=stages)
-
-
-@cache
-def _card() -> tuple[bool, int]:
-    """Whether it is a Hopper, and its multiprocessors."""
-    found = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return found.major == 9, found.multi_processor_count
 
 
 def _tiles(tensor: Tensor, *tile: int) -> TensorDescriptor:
@@ -69,15 +64,6 @@ def _corner(
     band, place = tile // in_band, tile % in_band
     height = tl.minimum(tl.cdiv(count, ROWS) - band * BAND, BAND)
     return (band * BAND + place % height) * ROWS, place // height * COLUMNS
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """(1 + tanh(x / 2)) / 2, which takes one special function instead of two."""
-    tanh = tl.inline_asm_elementwise(
-        "tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32, True, 1
-    )
-    return 0.5 + 0.5 * tanh
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -105,7 +91,7 @@ def _forward(
         gate, up = both.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         gGate.store([row, column], gate.to(tl.bfloat16))
         gUp.store([row, column], up.to(tl.bfloat16))
-        gHidden.store([row, column], (gate * _sigmoid(gate) * up).to(tl.bfloat16))
+        gHidden.store([row, column], (gate * sigmoid(gate) * up).to(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -132,9 +118,5 @@ def _backward(
         inside = row + token < count
         if FEATURES % COLUMNS:
             inside &= feature < FEATURES
-        gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + FEATURES, inside).to(tl.float32)
         d_hidden = d_hidden.to(tl.bfloat16).to(tl.float32)  # half the bytes to change layout
-        sigmoid = _sigmoid(gate)
-        silu = gate * sigmoid
-        tl.store(at + FEATURES, d_hidden * silu, inside)
-        tl.store(at, d_hidden * up * (sigmoid + silu * (1 - sigmoid)), inside)
+        store_gradient(at, inside, d_hidden, FEATURES)

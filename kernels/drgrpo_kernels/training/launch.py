@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
+from drgrpo_kernels import library
+
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -22,4 +24,6 @@ def launch(
     if compiled := _compiled.get(key):
         compiled[(*grid, 1, 1)[:3]](*values, *constants)
     else:
-        _compiled[key] = kernel[grid](*values, *constants, **options)
+        # An older card's code is generated as for that card, and assembled for the one present.
+        arch = f"sm{library.capability(library.card().architecture)}"
+        _compiled[key] = kernel[grid](*values, *constants, arch=arch, **options)
