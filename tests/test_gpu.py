@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from drgrpo.gpu import gpu_name
+from drgrpo import gpu
+from drgrpo.errors import UserError
 
 DRIVER = """
 #include <string.h>
@@ -30,8 +31,26 @@ def test_the_driver_is_asked_for_the_card(tmp_path, init, name):
     assert answer == f"{name} (12, 4)\n"
 
 
+@pytest.mark.parametrize(
+    ("driver", "capability", "cause"),
+    [((12, 4), 86, "CUDA 12.4.*driver 580"), ((13, 0), 70, "is sm_70.*needs sm_75 or newer")],
+)
+def test_what_torch_cannot_use_is_named(monkeypatch, driver, capability, cause):
+    monkeypatch.setattr(gpu, "gpu_name", lambda: "Card")
+    monkeypatch.setattr(gpu, "driver_cuda_version", lambda: driver)
+    monkeypatch.setattr(gpu, "_capability", lambda: capability)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: driver >= (13, 0))
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    with pytest.raises(UserError, match=cause) as refusal:
+        gpu.require_torch_on("Card")
+    assert "kernels=torch" not in str(refusal.value)
+
+
 @pytest.mark.gpu
 def test_torch_sees_the_same_card():
     import torch
 
-    assert gpu_name() == torch.cuda.get_device_name(0)
+    assert gpu.gpu_name() == torch.cuda.get_device_name(0)
+    assert divmod(gpu._capability(), 10) == torch.cuda.get_device_capability(0)
+    gpu.require_torch_on(gpu.gpu_name())

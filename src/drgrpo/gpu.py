@@ -1,9 +1,12 @@
 """Finds the GPU by asking the driver, which is much quicker than importing torch."""
 
 import ctypes
+import re
 from functools import cache
 
 from drgrpo.errors import UserError
+
+OR_HIDE = "or run on the CPU with CUDA_VISIBLE_DEVICES="
 
 
 @cache
@@ -21,15 +24,33 @@ def gpu_name() -> str | None:
 
 
 def require_torch_on(gpu: str | None) -> None:
-    """Or a CPU build of torch would quietly work beside an idle card."""
-    if gpu:
-        import torch
+    """Or torch would quietly work beside an idle card, or fail at its first launch."""
+    if not gpu:
+        return
+    import torch
 
-        if not torch.cuda.is_available():
-            raise UserError(
-                f"torch {torch.__version__} cannot use the {gpu}: install a CUDA build that "
-                "suits the driver, or hide it with CUDA_VISIBLE_DEVICES="
-            )
+    require_driver_for_torch()
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"torch {torch.__version__} cannot use the {gpu}: install a CUDA build, {OR_HIDE}"
+        )
+    oldest = min(int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list())
+    if (found := _capability()) < oldest:
+        raise UserError(
+            f"The {gpu} is sm_{found}, and torch {torch.__version__} needs sm_{oldest} or newer: "
+            f"use a newer card, {OR_HIDE}"
+        )
+
+
+def require_driver_for_torch() -> None:
+    import torch
+
+    supported, needed = driver_cuda_version(), int((torch.version.cuda or "0").partition(".")[0])
+    if gpu_name() and supported and supported[0] < needed:
+        raise UserError(
+            f"The NVIDIA driver supports CUDA {supported[0]}.{supported[1]}, and torch "
+            f"{torch.__version__} needs {needed}: install driver 580 or newer, {OR_HIDE}"
+        )
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
@@ -38,6 +59,14 @@ def driver_cuda_version() -> tuple[int, int] | None:
     if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
         return None
     return version.value // 1000, version.value % 1000 // 10
+
+
+def _capability() -> int:
+    """Asked of the driver, as torch would start by printing a page of warnings."""
+    driver, major, minor = _driver(), ctypes.c_int(), ctypes.c_int()
+    assert driver
+    driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
+    return 10 * major.value + minor.value
 
 
 def _driver() -> ctypes.CDLL | None:
