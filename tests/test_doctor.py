@@ -1,6 +1,6 @@
 import pytest
 
-from drgrpo import doctor
+from drgrpo import doctor, gpu
 from drgrpo.config.load import load_config
 
 
@@ -31,7 +31,7 @@ def test_a_sound_set_up_passes(examine):
         ({"model": "./absent"}, "model", "set `model`"),
         ({"data": "./absent.csv"}, "data", "absent.csv"),
         ({"reward.functions": ["absent.py:f"]}, "rewards", "absent.py"),
-        ({"update.micro_batch_tokens": 10**12}, "memory", "lower update.micro_batch_tokens"),
+        ({"prompt.max_tokens": 10**8}, "memory", "does not fit"),
         ({"train.keep_checkpoints": 10**12}, "disk", "lower train.keep_checkpoints"),
     ],
 )
@@ -42,13 +42,15 @@ def test_each_fault_is_named_once_with_its_remedy(examine, changes, subject, rem
 
 
 def test_an_old_driver_is_named_and_the_kernels_are_not_tried(examine, monkeypatch):
-    monkeypatch.setattr(doctor, "gpu_name", lambda: "NVIDIA A10G")
-    monkeypatch.setattr(doctor, "driver_cuda_version", lambda: (12, 4))
+    for module in (doctor, gpu):
+        monkeypatch.setattr(module, "gpu_name", lambda: "NVIDIA A10G")
+        monkeypatch.setattr(module, "driver_cuda_version", lambda: (12, 4))
+    monkeypatch.setattr("torch.version.cuda", "13.0")
     monkeypatch.setattr(
         doctor, "CHECKS", {key: doctor.CHECKS[key] for key in ("driver", "kernels")}
     )
     findings = examine({"kernels": "cute"})
-    assert "supports CUDA 12.4, not 13" in findings["driver"].text
+    assert "install driver 580" in findings["driver"].text
     assert findings["kernels"].status == "skip"
 
 
@@ -90,5 +92,5 @@ def test_a_refused_key_is_named_without_being_shown(examine, monkeypatch):
 def test_memory_is_counted_from_the_models_real_size(tiny_model, tmp_path, tied):
     model = tiny_model(tie_word_embeddings=tied)
     model.config.save_pretrained(tmp_path)
-    counted = doctor._parameters(load_config({"model": str(tmp_path)}))
+    counted = doctor._footprint(load_config({"model": str(tmp_path)})).parameters
     assert counted == pytest.approx(model.num_parameters(), rel=0.01)

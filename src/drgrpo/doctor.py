@@ -16,22 +16,21 @@ from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
-from drgrpo.gpu import driver_cuda_version, gpu_name
+from drgrpo.gpu import driver_cuda_version, gpu_name, require_driver_for_torch
 from drgrpo.model.loading import default_device, load_architecture, load_tokenizer
 from drgrpo.model.shape import Shape
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import backend
-from drgrpo.rollout.cache import default_budget, memory_bytes
+from drgrpo.rollout.memory import GIB
+from drgrpo.rollout.pages import PAGE
 from drgrpo.stages.checks import check_gpu
 from drgrpo.stages.kernels import ARCHITECTURE_WITHOUT_A_GPU, why_not_built_without_a_gpu
 from drgrpo.tracking.client import explain, log_in
-from drgrpo.update import budget
+from drgrpo.update.footprint import Footprint
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Demand, plan_memory
 from drgrpo_kernels import library
 from drgrpo_kernels.build import ensure_all_built
-
-GIB = 2**30
-NEEDED_CUDA = (13, 0)
 
 
 class Finding(NamedTuple):
@@ -57,10 +56,8 @@ def _driver(config: Config) -> str:
     version = driver_cuda_version()
     if version is None:
         return "no NVIDIA driver; to use a GPU, install release 580 or newer"
-    found = f"supports CUDA {version[0]}.{version[1]}"
-    if gpu_name() and config.kernels == "cute" and version < NEEDED_CUDA:
-        raise UserError(f"{found}, not 13: install release 580 or newer, or set kernels=torch")
-    return found
+    require_driver_for_torch()
+    return f"supports CUDA {version[0]}.{version[1]}"
 
 
 def _gpu(config: Config) -> str:
@@ -73,7 +70,8 @@ def _gpu(config: Config) -> str:
 
 def _model(config: Config) -> str:
     load_tokenizer(config.model, config.model_revision)
-    return f"{config.model}, {_parameters(config) / 1e6:,.0f}M parameters (weights not loaded)"
+    millions = _footprint(config).parameters / 1e6
+    return f"{config.model}, {millions:,.0f}M parameters (weights not loaded)"
 
 
 def _kernels(config: Config) -> str:
@@ -136,32 +134,21 @@ def _wandb(config: Config) -> str:
 
 
 def _memory(config: Config) -> str:
-    device = default_device()
-    on_gpu, total = budget.gpu_bytes(device), memory_bytes(device)
-    shape, parameters, rollout = _shape(config), _parameters(config), config.rollout
-    budget.require_room(
-        config.update, load_architecture(config.model, config.model_revision), device
+    demand = Demand.of_training(config, config.prompt.max_tokens, config.dataset.validation_size)
+    plan = plan_memory(
+        load_architecture(config.model, config.model_revision), demand, default_device()
     )
-    size = backend.compute_dtype(device).itemsize
-    passes = budget.micro_batch_budget(config.update, shape, parameters, size, on_gpu)
-    tokens = passes.tokens + passes.replayed_tokens
-    per_prompt = config.prompt.max_tokens + rollout.group_size * rollout.max_new_tokens
-    cache = size * rollout.prompts * per_prompt * shape.cache_values_per_token
-    parts = {
-        "weights": budget.fixed_bytes(config.update, shape, parameters, size),
-        "cache": min(cache, default_budget(device)),
-        "activations": tokens * budget.bytes_per_token(shape, size, passes.recompute),
-    }
-    shares = ", ".join(f"{name} {part / GIB:.1f}" for name, part in parts.items())
-    found = f"training needs about {sum(parts.values()) / GIB:.1f} of {total / GIB:.0f} GiB"
-    if sum(parts.values()) > total:
-        raise UserError(f"{found} ({shares}): lower update.micro_batch_tokens or rollout.prompts")
-    return f"{found} ({shares})"
+    return (
+        f"training takes {(plan.weights + plan.working + plan.stretch) / GIB:.1f} of the "
+        f"{plan.available / GIB:.0f} GiB that are free: weights {plan.weights / GIB:.1f}, and "
+        f"{plan.stretch / GIB:.1f} for the cache ({plan.cache.pages * PAGE:,} tokens) and the "
+        f"update ({plan.passes.tokens:,} a pass) in turns"
+    )
 
 
 def _disk(config: Config) -> str:
     # A checkpoint is fp32 weights and two moments. One more is written before the oldest goes.
-    trained = budget.trained_count(config.update, _shape(config), _parameters(config))
+    trained = _footprint(config).trained(config.update)
     needed = 12 * trained * (config.train.keep_checkpoints + 1)
     folder = RESULTS if RESULTS.exists() else Path()
     if not os.access(folder, os.W_OK):
@@ -177,18 +164,18 @@ def _shape(config: Config) -> Shape:
     return Shape.of(load_architecture(config.model, config.model_revision))
 
 
-def _parameters(config: Config) -> int:
-    return budget.parameter_count(load_architecture(config.model, config.model_revision))
+def _footprint(config: Config) -> Footprint:
+    return Footprint.of(load_architecture(config.model, config.model_revision), 4, fused=False)
 
 
 CHECKS: dict[str, tuple[Callable[[Config], str], tuple[str, ...]]] = {
     "driver": (_driver, ()),
-    "GPU": (_gpu, ()),
+    "GPU": (_gpu, ("driver",)),
     "model": (_model, ()),
     "kernels": (_kernels, ("driver", "GPU", "model")),
     "data": (_data, ()),
     "rewards": (_rewards, ()),
     "W&B": (_wandb, ()),
-    "memory": (_memory, ("GPU", "model")),
+    "memory": (_memory, ("driver", "GPU", "model")),
     "disk": (_disk, ("model",)),
 }

@@ -38,10 +38,12 @@ def decode_cases(card):
         if rows <= MOST_STREAMED_ROWS or card.architecture == library.HOPPER:
             yield linear.variant(card, rows, *product), linear_case(rows, *product)
     for heads in HEADS:
-        for warps, variant in zip(attention.WARPS, attention.variants(*heads), strict=True):
+        *whole, split = attention.variants(*heads)
+        for warps, variant in zip(attention.WARPS, whole, strict=True):
             # The fewest rows that select it, made odd to leave a block part empty.
             fewer = attention.most_rows(2 * warps, *heads[1:3], card.multiprocessors)
             yield variant, attention_case(fewer + 1 | 1, 0, **dict(variant.parameters))
+        yield split, attention_case(3, 0, **dict(split.parameters))
     others = [pointwise.variant(name, 896) for name in ("rms_norm", "swiglu")]
     for variant in [*others, lookup.variant(896, 64), sampling.variant(2 * sampling.SEGMENT + 8)]:
         for case in cases(variant, card.multiprocessors):

@@ -2,7 +2,10 @@ import importlib
 import json
 import multiprocessing
 import os
+import platform
+import re
 import select
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -17,7 +20,7 @@ from drgrpo_kernels.build import ensure_all_built
 
 pytest.importorskip("cutlass", reason="needs nvidia-cutlass-dsl")
 compiler = importlib.import_module("drgrpo_kernels.compiler")
-COMPILE = compiler._compile
+COMPILE = compiler.compile_kernel
 QWEN = Shape.of(shaped_config())
 QUICK = [pointwise.variant("swiglu", width) for width in (64, 128)]
 FORK = multiprocessing.get_context("fork")
@@ -37,7 +40,7 @@ def before_compiling(monkeypatch, action):
         action()
         COMPILE(*arguments)
 
-    monkeypatch.setattr(compiler, "_compile", compile_later)
+    monkeypatch.setattr(compiler, "compile_kernel", compile_later)
 
 
 @pytest.mark.parametrize("architecture", library.ARCHITECTURES)
@@ -48,13 +51,22 @@ def test_every_kernel_compiles_without_a_call_to_cuda(architecture, monkeypatch)
         for name in dir(module):
             if name.startswith("cu") and not isinstance(getattr(module, name), type):
                 monkeypatch.setattr(module, name, crash)
-    variants = [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128, True)[0]]
+    variants = [*needed_variants(QWEN, architecture), attention.variants(16, 8, 128, True)[-1]]
     if architecture in ("sm_86", "sm_89"):  # these get the code of sm_80
         variants = list({variant.kernel: variant for variant in variants}.values())
     for variant, manifest in zip(variants, ensure_all_built(variants, architecture), strict=True):
         assert manifest["architecture"] == architecture
         assert manifest["parameters"] == dict(variant.parameters)
         assert variant.path(architecture).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 code")
+def test_host_code_runs_on_any_x86_64():
+    variant = attention.variants(4, 2, 64)[0]
+    library.ensure_built(variant, "sm_86")
+    code = subprocess.check_output(["objdump", "-d", variant.path("sm_86")], text=True)
+    assert "movups" in code or "movaps" in code
+    assert not re.findall(r"\tv\w+ .*%[xyz]mm", code), "AVX"
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from drgrpo_kernels.attention import cases as attention_cases
-from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM
+from drgrpo_kernels.attention.cases import PAGE
+from drgrpo_kernels.device.columns import FIRST, LAST, LIMIT, LIVE, PROMPT_LENGTH, SLOT, STREAM
 from drgrpo_kernels.linear import cases as linear_cases
 from drgrpo_kernels.lookup import cases as lookup_cases
 from drgrpo_kernels.pointwise import cases as pointwise_cases
@@ -52,7 +53,7 @@ def a_write_to_the_input(op, x, *rest):
 def longest(rows):
     """Of the rows with a prompt and cached keys, the one in which a key counts least."""
     prompt, own = rows[:, PROMPT_LENGTH], rows[:, LAST] - rows[:, FIRST]
-    return int(((prompt + own) * (prompt > 0) * (own > 1)).argmax())
+    return int(((prompt + own) * (prompt > 0) * (own > PAGE)).argmax())
 
 
 def one_wrong_head(op, qkv, rope, rows, *cache):
@@ -70,13 +71,34 @@ def a_dropped_last_prompt_key(op, qkv, rope, rows, *cache):
     return op(qkv, rope, changed(rows, place, rows[place] - 1), *cache)
 
 
-def a_dropped_last_cached_key(op, qkv, rope, rows, prompt_keys, prompt_values, keys, values, *_):
-    row = longest(rows)
-    _, _, slot, first, last = rows[row].tolist()
-    op(qkv, rope, rows, prompt_keys, prompt_values, keys, values)
-    # The first key takes its place, and the row starts one later.
-    cache = [changed(x, (slot, slice(None), last - 1), x[slot, :, first]) for x in (keys, values)]
-    return op(qkv, rope, changed(rows, (row, FIRST), first + 1), prompt_keys, prompt_values, *cache)
+def cached(rows, table, row, token=None):
+    """Where a row's own token lies in the cache: by default the new one."""
+    token = int(rows[row, LAST]) if token is None else token
+    return int(table[rows[row, SLOT], token // PAGE]), slice(None), token % PAGE
+
+
+def a_wrong_page(op, qkv, rope, rows, table, *cache):
+    """The row's second, in place of its first."""
+    slot = rows[longest(rows), SLOT]
+    return op(qkv, rope, rows, changed(table, (slot, 0), table[slot, 1]), *cache)
+
+
+def a_page_freed_early(op, qkv, rope, rows, table, *cache):
+    """So another row writes its new token there, while this one still reads it."""
+    page, other = table[rows[longest(rows), SLOT], 0], int(rows[:, LAST].argmin())
+    return op(qkv, rope, rows, changed(table, (rows[other, SLOT], 0), page), *cache)
+
+
+def a_key_lost_at_a_pages_edge(op, qkv, rope, rows, table, keys, values, *_):
+    """The second page's first token is read as the first page's last."""
+    before, after = (cached(rows, table, longest(rows), token) for token in (PAGE - 1, PAGE))
+    op(qkv, rope, rows, table, keys, values)
+    return op(qkv, rope, rows, table, *(changed(x, after, x[before]) for x in (keys, values)))
+
+
+def a_write_at_a_pages_edge_to_the_page_before(op, qkv, rope, rows, table, *cache):
+    slot = rows[int((rows[:, LAST] == PAGE).int().argmax()), SLOT]
+    return op(qkv, rope, rows, changed(table, (slot, 1), table[slot, 0]), *cache)
 
 
 def rope_one_position_late(op, qkv, rope, rows, *cache):
@@ -86,37 +108,35 @@ def rope_one_position_late(op, qkv, rope, rows, *cache):
     return op(qkv, changed(rope, row, torch.cat([angles.cos(), angles.sin()])), rows, *cache)
 
 
-def a_cache_write_one_position_late(op, qkv, rope, rows, *cache):
-    out, values = op(qkv, rope, rows, *cache), cache[3]
-    _, _, slot, _, last = rows[rows[:, LAST].argmin()].tolist()
-    values[slot, :, last : last + 2] = values[slot, :, last : last + 2].flip(1)
+def a_cache_write_one_position_late(op, qkv, rope, rows, table, keys, values, *rest):
+    out = op(qkv, rope, rows, table, keys, values, *rest)
+    page, _, place = cached(rows, table, rows[:, LAST].argmin())
+    values[page, :, place : place + 2] = values[page, :, place : place + 2].flip(1)
     return out
 
 
-def a_stale_cache_row(op, qkv, rope, rows, *cache):
-    keys, slot = cache[2], int(rows[-1, SLOT])
-    before = keys[slot].clone()
-    out = op(qkv, rope, rows, *cache)
-    keys[slot] = before
+def a_stale_cache_row(op, qkv, rope, rows, table, keys, *rest):
+    before, place = keys.clone(), cached(rows, table, -1)
+    out = op(qkv, rope, rows, table, keys, *rest)
+    keys[place] = before[place]
     return out
 
 
-def one_stray_bit_in_a_cached_key(op, qkv, rope, rows, *cache):
-    out = op(qkv, rope, rows, *cache)
-    _, _, slot, first, _ = rows[longest(rows)].tolist()
-    nudge(cache[2], slot, 0, first, 0)
+def one_stray_bit_in_a_cached_key(op, qkv, rope, rows, table, keys, *rest):
+    out = op(qkv, rope, rows, table, keys, *rest)
+    nudge(keys, cached(rows, table, longest(rows), 0)[0], 0, 0, 0)
     return out
 
 
-def one_stray_bit_in_an_unused_place(op, qkv, rope, rows, *cache):
-    out = op(qkv, rope, rows, *cache)
-    nudge(cache[3], int(rows[rows[:, LAST].argmin(), SLOT]), 0, -1, 0)
+def one_stray_bit_in_an_unused_place(op, qkv, rope, rows, table, keys, values, *rest):
+    out = op(qkv, rope, rows, table, keys, values, *rest)
+    nudge(values, 0, 0, -1, 0)
     return out
 
 
-def a_read_of_an_unused_place(op, qkv, rope, rows, *cache):
-    out, row = op(qkv, rope, rows, *cache), int(rows[:, LAST].argmin())
-    out[row, :64] += 0 * cache[3][int(rows[row, SLOT]), 0, -1]
+def a_read_of_an_unused_place(op, qkv, rope, rows, table, keys, values, *rest):
+    out = op(qkv, rope, rows, table, keys, values, *rest)
+    out[0, :64] += 0 * values[0, 0, -1]
     return out
 
 
@@ -176,11 +196,11 @@ def the_wrong_noise(op, logits, cutoffs, stop_ids, rows, lanes, *rest):
 
 
 def a_log_prob_that_misses_the_last_segment(op, logits, cutoffs, stop_ids, rows, lanes, *rest):
-    (_, logprobs, vocab, temperature, _), row = rest, open_row(lanes)
-    _, _, slot, _, last = rows[row].tolist()
+    (_, logprobs, vocab, temperature), row = rest, open_row(lanes)
+    column = int(rows[row, LAST]) % logprobs.shape[1]
     op(logits, cutoffs, stop_ids, rows, lanes, *rest)
     chances = (logits[row, :vocab].float() / temperature).softmax(0)
-    logprobs[slot, last] -= (-chances[vocab // 2048 * 2048 :].sum()).log1p()
+    logprobs[row, column] -= (-chances[vocab // 2048 * 2048 :].sum()).log1p()
 
 
 def a_record_one_column_off(op, logits, cutoffs, stop_ids, rows, lanes, tokens, logprobs, *rest):
@@ -196,6 +216,12 @@ def a_stopped_row_that_goes_on(op, logits, cutoffs, stop_ids, rows, lanes, *rest
     lanes[row, LIVE] = 0
 
 
+def a_missed_limit(op, logits, cutoffs, stop_ids, rows, lanes, *rest):
+    lanes[:, LIMIT] += 1
+    op(logits, cutoffs, stop_ids, rows, lanes, *rest)
+    lanes[:, LIMIT] -= 1
+
+
 def a_missed_stop_token(op, logits, cutoffs, stop_ids, *rest):
     op(logits, cutoffs, stop_ids[:1], *rest)
 
@@ -205,12 +231,18 @@ def an_ignored_cutoff(op, logits, cutoffs, *rest):
 
 
 ANY = [a_stale_row, an_unwritten_value, eight_features_of_the_row_above, a_write_to_the_input]
+PAGING = [
+    a_wrong_page,
+    a_page_freed_early,
+    a_key_lost_at_a_pages_edge,
+    a_write_at_a_pages_edge_to_the_page_before,
+]
 ATTENTION = [
     *ANY,
     one_wrong_head,
     one_head_two_percent_too_large,
     a_dropped_last_prompt_key,
-    a_dropped_last_cached_key,
+    *PAGING,
     rope_one_position_late,
     a_cache_write_one_position_late,
     a_stale_cache_row,
@@ -225,6 +257,7 @@ SAMPLER = [
     a_log_prob_that_misses_the_last_segment,
     a_record_one_column_off,
     a_stopped_row_that_goes_on,
+    a_missed_limit,
     a_missed_stop_token,
     an_ignored_cutoff,
 ]
@@ -237,6 +270,10 @@ def planted(rows, device):
         "attention": (
             attention_cases.case(rows, 0, 7 * kv_heads, kv_heads, 64, warps=2),
             ATTENTION,
+        ),
+        "attention in pieces": (
+            attention_cases.case(min(rows, 25), 0, 4, 2, 128, warps=4, split=True),
+            [one_wrong_head, a_wrong_page, a_page_freed_early],
         ),
         "head norms": (
             attention_cases.case(min(rows, 64), 0, 4, 2, 128, warps=2, normed=True),
@@ -287,9 +324,9 @@ def test_a_failure_names_the_place_the_error_and_the_limit():
     assert f"against fp64 of {head.error:.3g}" in head.description
     assert head.description.endswith(f"the limit is {head.limit:.3g}; blocks over theirs: 1")
 
-    slot, first = expected.arguments[2][row, [SLOT, FIRST]].tolist()
+    page = cached(*expected.arguments[2:4], row, 0)[0]
     stray = expected.worst(expected.run(partial(one_stray_bit_in_a_cached_key, case.op)))
-    assert stray.description.startswith(f"keys[{slot}, 0, {first}, 0] is ")
+    assert stray.description.startswith(f"keys[{page}, 0, 0, 0] is ")
     assert stray.description.endswith("values that differ: 1")
 
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from drgrpo_kernels import attention, sampling
 from drgrpo_kernels.attention import cases as attention_cases
-from drgrpo_kernels.device.columns import LAST, LIVE, SLOT, TOKEN
+from drgrpo_kernels.attention.cases import PAGE
+from drgrpo_kernels.device.columns import LAST, LIVE, TOKEN
 from drgrpo_kernels.linear import cases as linear_cases
 from drgrpo_kernels.pointwise import cases as pointwise_cases
 from drgrpo_kernels.sampling import cases as sampling_cases
@@ -22,7 +23,7 @@ def rounded(x):
     return x.bfloat16().float()
 
 
-def attend(qkv, rope, rows, prompt_keys, prompt_values, keys, values, *norms, warps=2):
+def attend(qkv, rope, rows, table, keys, values, *norms, warps=2):
     """Warps take tiles in turn with an online softmax, and round P but not its sum."""
     _, kv_heads, _, size = keys.shape
     heads = qkv.unflatten(1, (-1, size)).float()
@@ -33,13 +34,15 @@ def attend(qkv, rope, rows, prompt_keys, prompt_values, keys, values, *norms, wa
     rotated = attention.rotate(heads[:, :-kv_heads].double(), rope.double()).float()  # as an FMA
     queries, new_keys = rounded(rotated).tensor_split([-kv_heads], 1)
     out = []
-    for row, (start, length, slot, first, last) in enumerate(rows.tolist()):
-        keys[slot, :, last], values[slot, :, last] = new_keys[row], heads[row, -kv_heads:]
+    for row, (prompt, length, slot, first, last) in enumerate(rows.tolist()):
+        page, place = table[slot, last // PAGE], last % PAGE
+        keys[page, :, place], values[page, :, place] = new_keys[row], heads[row, -kv_heads:]
+        runs = (prompt, slice(length)), (slot, slice(first, last + 1))
         k, v = (
             torch.cat(
-                [pool[:, start : start + length], cache[slot, :, first : last + 1]], 1
+                [x[table[s]].transpose(0, 1).flatten(1, 2)[:, at] for s, at in runs], 1
             ).float()
-            for pool, cache in ((prompt_keys, keys), (prompt_values, values))
+            for x in (keys, values)
         )
         scores = queries[row].unflatten(0, (kv_heads, -1)) @ k.mT * (LOG2_E * size**-0.5)
         new = length + last - first
@@ -81,12 +84,12 @@ def normalise(x, weight, eps):
     return (x * (x.float().square().mean(-1, True) + eps).rsqrt() * weight).bfloat16()
 
 
-def sample(logits, cutoffs, stop_ids, rows, lanes, tokens, logprobs, vocab, temperature, limit):
+def sample(logits, cutoffs, stop_ids, rows, lanes, tokens, logprobs, vocab, temperature):
     """The reference's draw, with the log-prob taken from each segment's log mass in fp32."""
     live = lanes[:, LIVE] != 0
-    place = rows[live, SLOT], rows[live, LAST]
+    place = live.nonzero()[:, 0], rows[live, LAST] % tokens.shape[1]
     state = rows, lanes, tokens, logprobs
-    sampling.reference(logits, cutoffs, stop_ids, *state, vocab, temperature, limit)
+    sampling.reference(logits, cutoffs, stop_ids, *state, vocab, temperature)
     used, inverse = logits[live, :vocab].float(), 1 / torch.tensor(temperature or 1.0)
     masses = []
     for segment in used.split(sampling.SEGMENT, 1):

@@ -3,23 +3,21 @@ import torch
 from scipy.stats import chisquare
 
 from drgrpo_kernels import sampling
-from drgrpo_kernels.sampling import LIVE, STREAM
+from drgrpo_kernels.sampling import LIMIT, LIVE, STREAM
 
 
 def draw(logits, rows, positions, temperature, seed=0):
     """[rows, positions] tokens, all from the same logits."""
     device = logits.device
     state = torch.zeros(rows, 5, dtype=torch.int32, device=device)
-    state[:, 2] = torch.arange(rows)
-    lanes = torch.zeros(rows, 3, dtype=torch.int64, device=device)
+    lanes = torch.zeros(rows, 4, dtype=torch.int64, device=device)
     lanes[:, LIVE], lanes[:, STREAM] = 1, sampling.row_streams(seed, torch.arange(rows))
+    lanes[:, LIMIT] = positions
     tokens = torch.zeros(rows, positions, dtype=torch.int64, device=device)
     fixed = logits.repeat(rows, 1), torch.full((rows,), -torch.inf, device=device)
     records = state, lanes, tokens, tokens.float()
     for _ in range(positions):
-        sampling.sample(
-            *fixed, state.new_tensor([-1]), *records, len(logits), temperature, positions
-        )
+        sampling.sample(*fixed, state.new_tensor([-1]), *records, len(logits), temperature)
     return tokens
 
 

@@ -67,7 +67,7 @@ def test_a_launch_left_out_of_the_graph_is_caught():
 @pytest.mark.gpu
 def test_attention_stays_in_a_compiled_cuda_graph():
     arguments = cases(ATTENTION, 4)[0].arguments(Draw(0, "cuda"))
-    for cache in arguments[5:7]:
+    for cache in arguments[4:6]:
         torch._dynamo.mark_static_address(cache)
     torch._dynamo.utils.counters.clear()
     compiled = torch.compile(
@@ -81,7 +81,7 @@ def test_attention_stays_in_a_compiled_cuda_graph():
 
 @pytest.mark.parametrize(
     "variant",
-    [attention.variants(4, 2, 64, normed=True)[-1], *needed_variants(SMALL, "sm_90a")[3:]],
+    [attention.variants(4, 2, 64, normed=True)[-2], *needed_variants(SMALL, "sm_90a")[4:]],
     ids=label,
 )
 def test_each_op_is_declared_truly_and_traces_without_a_break(variant):
@@ -94,11 +94,11 @@ def test_each_op_is_declared_truly_and_traces_without_a_break(variant):
     assert_passes_compiled(case, "cpu", "aot_eager")
 
 
-def test_attention_cases_cover_edges_the_cap_nan_and_large_keys():
-    _, _, rows, _, _, keys, *_ = cases(ATTENTION, 8)[1].arguments(Draw(0, "cpu"))
-    assert {0, 1, 31, 32, 33, keys.shape[2] - 1} <= set(rows[:, attention.LAST].tolist())
-    assert {0, 1, 32, 200} <= set(rows[:, attention.PROMPT_LENGTH].tolist())
-    assert keys.isnan().any()
+def test_attention_cases_cover_edges_shuffled_pages_nan_and_large_keys():
+    _, _, rows, table, keys, *_ = cases(ATTENTION, 8)[1].arguments(Draw(0, "cpu"))
+    assert {0, 1, 31, 32, 33, 149} <= set(rows[:, attention.LAST].tolist())
+    assert {0, 1, 32, 140} <= set(rows[:, attention.PROMPT_LENGTH].tolist())
+    assert keys.isnan().any() and (table.diff() < 0).any()
     assert keys.nan_to_num().max() > 300
 
 

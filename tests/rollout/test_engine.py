@@ -63,10 +63,7 @@ def test_greedy_tokens_equal_transformers_with_unequal_prompts(tiny_model, name)
 
 def test_greedy_tokens_equal_transformers_for_smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        model, tokenizer = load_model(name, device="cpu"), load_tokenizer(name)
-    except UserError as error:
-        pytest.skip(str(error))
+    model, tokenizer = load_model(name, device="cpu"), load_tokenizer(name)
     chats = [[{"role": "user", "content": q}] for q in ("Say hi.", "What is 12 + 30? Be brief.")]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     rollout = Engine(model).generate(prompts, 1, 16, temperature=0)
@@ -129,7 +126,7 @@ def test_rows_get_the_same_tokens_however_they_are_batched(tiny_model):
     assert len(whole.lengths.unique()) > 3
 
     finished = []
-    cramped = Engine(model, memory_gib=90 * 2048 / 2**30, **options)  # 90 tokens: 3 rows at once
+    cramped = Engine(model, memory_gib=4 * 32 * 2048 / 2**30, **options)  # four pages
     queued = cramped.generate(PROMPTS, 4, 16, seed=3, on_progress=finished.append)
     assert torch.equal(queued.tokens, whole.tokens)
     assert sum(finished) == 16
@@ -163,6 +160,7 @@ def test_the_next_rollout_uses_the_new_weights(tiny_model):
         ({"temperature": math.nan}, "temperature"),
         ({"top_p": 0}, "top_p"),
         ({"seed": -1}, "seed"),
+        ({"limits": [1, 5]}, "2 numbers from 1 to 4"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(tiny_model, change, message):

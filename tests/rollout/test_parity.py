@@ -1,15 +1,18 @@
 """The sampler's and the trainer's log-probs against fp32, on a real model."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from drgrpo.config.update import UpdateConfig
-from drgrpo.errors import UserError
 from drgrpo.model.loading import load_model, load_tokenizer
-from drgrpo.train.setup import engine_and_updater, weights_of
+from drgrpo.rollout.cache import pages_of_one_row
+from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Demand, plan_memory
+from drgrpo.update.start import engine_and_updater, weights_of
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = [
@@ -28,25 +31,40 @@ def logprobs(model, prompt, completion):
 
 
 @pytest.mark.gpu
-def test_both_err_little_more_than_transformers_does_in_bf16():
-    try:
-        exact, tokenizer = load_model(MODEL), load_tokenizer(MODEL)
-    except UserError as error:
-        pytest.skip(str(error))
+@pytest.mark.parametrize("long", [False, True], ids=["short", "8192-tokens-refilled"])
+def test_both_err_little_more_than_transformers_does_in_bf16(long):
+    exact, tokenizer = load_model(MODEL), load_tokenizer(MODEL)
     rounded = load_model(MODEL, dtype=torch.bfloat16)
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS[: 1 if long else 4]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    weights = weights_of(exact, UpdateConfig(), exact.device)
-    engine, updater = engine_and_updater(weights, Objective(UpdateConfig()), len(tokenizer), 1.0)
-    rollout = engine.generate(prompts, 8, 192)
+    longest, size = max(map(len, prompts)), 2 if long else 8
+    cap, count, config = 8192 - longest if long else 192, len(prompts) * size, UpdateConfig()
+    plan = plan_memory(
+        exact.config, Demand(len(prompts), count, longest, cap, config), exact.device
+    )
+    if long:  # the second row loses its pages three quarters of the way
+        pages = pages_of_one_row(longest, cap) * 3 // 2
+        plan = plan._replace(cache=plan.cache._replace(pages=pages))
+    weights = weights_of(exact, config, exact.device)
+    engine, updater = engine_and_updater(weights, Objective(config), plan, len(tokenizer), 1.0)
+    evict = Scheduler._evict_newest
+    with patch.object(Scheduler, "_evict_newest", autospec=True, side_effect=evict) as evictions:
+        rollout = engine.generate(prompts, size, cap, ignore_eos=long)
+    assert evictions.called == long
 
-    rows = [(prompts[i // 8], rollout.tokens[i, :n]) for i, n in enumerate(rollout.lengths)]
+    rows = [(prompts[i // size], rollout.tokens[i, :n]) for i, n in enumerate(rollout.lengths)]
     right, theirs = (torch.cat([logprobs(each, *row) for row in rows]) for each in (exact, rounded))
-    mask = torch.arange(rollout.tokens.shape[1], device="cuda") < rollout.lengths[:, None]
-    sampler, theirs = ((each - right).abs().mean() for each in (rollout.logprobs[mask], theirs))
+    mask = torch.arange(cap, device="cuda") < rollout.lengths[:, None]
+    ours, theirs = ((each - right).abs() for each in (rollout.logprobs[mask], theirs))
     scored_exactly = replace(rollout, logprobs=rollout.logprobs.masked_scatter(mask, right))
-    rewards = (torch.arange(32.0) % 2).view(4, 8)
+    rewards = (torch.arange(count) % 2.0).view(-1, size)
     trainer = updater.step(prompts, scored_exactly, rewards)["logprob_gap"]
 
-    print(f"{len(right)} tokens: sampler {sampler:.4f}, trainer {trainer:.4f}, bf16 {theirs:.4f}")
-    assert min(sampler, trainer) > 0 and max(sampler, trainer) <= 1.25 * theirs
+    last = slice(-2000, None)  # of the long rows, what was drawn after the refill
+    times = (
+        ours.mean() / theirs.mean(),
+        ours[last].mean() / theirs[last].mean(),
+        trainer / theirs.mean(),
+    )
+    print(f"{len(right)} tokens; sampler, its last, and trainer over bf16:", *map(float, times))
+    assert min(times) > 0 and max(times) <= 1.25

@@ -9,18 +9,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from drgrpo.audit.findings import audit
-from drgrpo.bench.workloads import shaped_config
 from drgrpo.config.load import beyond_preset, load_config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
 from drgrpo.objective import dr_grpo_loss, group_advantages
-from drgrpo.train.setup import engine_and_updater
-from drgrpo.update import budget
-from drgrpo.update.layers import Layers
 from drgrpo.update.lora import LoraWeights
 from drgrpo.update.losses import Objective
 from drgrpo.update.passes import FusedPass
+from drgrpo.update.plan import Passes
+from drgrpo.update.updater import Updater
 from drgrpo_kernels.training import reference
 
 peft = pytest.importorskip("peft")
@@ -50,9 +48,9 @@ def test_peft_reads_the_adapter_and_has_its_logits_and_gradient(
 
     prompts, rollout, rewards = random_batch()
     objective = Objective(UpdateConfig(gradient_clip=1e9, micro_batch_tokens=30))
-    updater = engine_and_updater(weights, objective, 320, 1.0)[1]
+    updater = Updater(weights, objective, 320, 1.0, False, Passes(30))
     if by_hand:
-        updater.forward = partial(FusedPass, partial(Layers, reference))
+        updater.forward = partial(FusedPass, reference)
     updater.step(prompts, rollout, rewards)
 
     rows = []
@@ -151,13 +149,3 @@ def test_the_default_rate_is_ten_times_the_presets():
         {"preset": "gpu", "update.learning_rate": full.update.learning_rate} | LORA
     )
     assert load_config(beyond_preset(chosen)).update.learning_rate == full.update.learning_rate
-
-
-def test_a_model_too_large_for_full_training_is_told_the_rank_that_fits(monkeypatch):
-    monkeypatch.setattr(budget, "memory_bytes", lambda device: 7 * 2**30)
-    with pytest.raises(UserError, match=r"set update\.lora_rank=16"):
-        budget.require_room(UpdateConfig(), shaped_config(), CPU)
-    budget.require_room(UpdateConfig(lora_rank=16), shaped_config(), CPU)
-    monkeypatch.setattr(budget, "memory_bytes", lambda device: 2 * 2**30)
-    with pytest.raises(UserError, match="smaller `model`"):
-        budget.require_room(UpdateConfig(), shaped_config(), CPU)

@@ -12,9 +12,9 @@ from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
 from drgrpo.objective import dr_grpo_loss, group_advantages
 from drgrpo.rollout import Engine
-from drgrpo.update.layers import Layers
 from drgrpo.update.losses import Objective
 from drgrpo.update.passes import FusedPass
+from drgrpo.update.plan import Passes
 from drgrpo.update.updater import Updater
 from drgrpo.update.weights import FullWeights
 from drgrpo_kernels.training import reference as reference_ops
@@ -22,13 +22,15 @@ from drgrpo_kernels.training import reference as reference_ops
 VOCAB, TEMPERATURE = 300, 0.7  # the tiny model has 320 rows
 
 
-def updater_for(model, dtype=torch.float32, by_hand=False, own=None, **changes):
+def updater_for(model, dtype=torch.float32, by_hand=False, own=None, recompute=False, **changes):
     """`by_hand` takes the GPU's hand-written pass: on a CPU, with the kernels' references."""
     config = UpdateConfig(**{"gradient_clip": 1e9} | changes)
     weights, on_gpu = FullWeights(model, dtype, bool(config.kl)), model.device.type == "cuda"
-    updater = Updater(weights, Objective(config, own), VOCAB, TEMPERATURE, by_hand and on_gpu)
+    passes = Passes(config.micro_batch_tokens or 1024, kept_tokens=0 if recompute else 10**6)
+    fused = by_hand and on_gpu
+    updater = Updater(weights, Objective(config, own), VOCAB, TEMPERATURE, fused, passes)
     if by_hand and not on_gpu:
-        updater.forward = partial(FusedPass, partial(Layers, reference_ops))
+        updater.forward = partial(FusedPass, reference_ops)
     return updater
 
 
@@ -118,8 +120,7 @@ def test_the_packed_gradient_is_the_naive_one(
 def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_batch):
     def run(recompute):
         model, kept = tiny_model(), []
-        updater = updater_for(model)
-        updater.weights.policy.recompute = recompute
+        updater = updater_for(model, recompute=recompute)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
             updater.step(*random_batch())
         return gradient(model), sum(x.numel() for x in kept)
@@ -133,8 +134,7 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_b
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_hand_written_pass_is_autograds(tiny_model, random_batch, family, recompute):
     ours, plain = tiny_model(family), tiny_model(family)
-    updater = updater_for(ours, by_hand=True, micro_batch_tokens=30)
-    updater.weights.policy.recompute = recompute
+    updater = updater_for(ours, by_hand=True, recompute=recompute, micro_batch_tokens=30)
     updater.step(*random_batch())
     updater_for(plain).step(*random_batch())
     for (name, found), expected in zip(ours.named_parameters(), plain.parameters(), strict=True):
@@ -303,8 +303,9 @@ def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(
     ours, exact, rounded = (tiny_model(family).cuda() for _ in range(3))
     rounded.bfloat16()
     batch = on_gpu(*random_batch(cap=40, tied=[1]))
-    updater = updater_for(ours, torch.bfloat16, by_hand, micro_batch_tokens=150)
-    updater.weights.policy.recompute = recompute
+    updater = updater_for(
+        ours, torch.bfloat16, by_hand, recompute=recompute, micro_batch_tokens=150
+    )
     updater.step(*batch)
     for model in (exact, rounded):
         naive_update(model, updater.config, *batch)

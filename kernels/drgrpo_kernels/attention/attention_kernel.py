@@ -4,6 +4,7 @@ Work: `warps` warps share one (row, KV head). They take its keys tile by tile in
 its own online softmax, and merge through shared memory. A KV head's queries are the rows of one
 tensor-core product. With many rows, a block holds neighbouring ones, and a prompt that they share
 comes from L1 or L2 after its first use. With few rows on Hopper, a row is split over a cluster.
+With `split`, a block has one piece of a row instead, and a second launch merges the pieces.
 
 Bytes: each key and value once, 4 D bytes a token, in 16-byte loads straight into the registers of
 the product. That works because a dot product does not care in which order the dimensions come, so
@@ -23,6 +24,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint32
 from cutlass.memory import SmemAllocator
 
 from drgrpo_kernels.attention import FEW_ROWS_WARPS, MAX_QUERIES_PER_KV_HEAD, resident_warps
+from drgrpo_kernels.attention.merging import MERGE_THREADS, merge, merge_pieces, store_output
 from drgrpo_kernels.device import inbox, ptx
 
 BLOCK_WARPS = 4
@@ -31,35 +33,49 @@ NEG_INF = float("-inf")
 
 class Kernel:
     def __init__(
-        self, hopper: bool, query_heads: int, kv_heads: int, head_size: int, normed: int, warps: int
+        self,
+        hopper: bool,
+        query_heads: int,
+        kv_heads: int,
+        head_size: int,
+        normed: int,
+        warps: int,
+        split: int,
     ) -> None:
         if not hopper:  # one block has all of a row's warps
             warps = min(warps, FEW_ROWS_WARPS)
         resident = resident_warps(warps, head_size)
-        self.hopper, self.normed, self.warps = hopper, normed, warps
+        self.hopper, self.normed, self.warps, self.split = hopper, normed, warps, split
         self.query_heads, self.kv_heads, self.size = query_heads, kv_heads, head_size
         self.queries = query_heads // kv_heads
         self.blocks = warps // BLOCK_WARPS if hopper and warps >= FEW_ROWS_WARPS else 1  # per row
         self.block_warps = max(warps // self.blocks, BLOCK_WARPS)
         self.cluster_warps = self.blocks * self.block_warps
         self.block_queries = MAX_QUERIES_PER_KV_HEAD // self.blocks  # that a block merges
-        self.pieces = -(-self.queries // self.blocks) * head_size // 4  # of those that exist
+        self.quads = -(-self.queries // self.blocks) * head_size // 4  # outputs to merge, in fours
         self.resident_blocks = max(1, resident // self.block_warps)  # caps the registers
         self.carveout = ptx.CARVEOUT if self.blocks > 1 else ptx.LEAN_CARVEOUT
         self.tile = 2048 // head_size  # keys; with their values, 64 registers a lane
 
     def arguments(self) -> tuple[Any, ...]:
-        count = cute.sym_int()
-        prompts = (self.kv_heads, cute.sym_int(), self.size)
+        count, pieces = cute.sym_int(), cute.sym_int()
+        split = (
+            ptx.argument(Int32, pieces, align=4),
+            ptx.argument(Int32, cute.sym_int(), align=4),
+            ptx.argument(Float32, pieces, self.query_heads, self.size + 4),
+        )
         cache = (cute.sym_int(), self.kv_heads, cute.sym_int(), self.size)
         return (
             ptx.argument(BFloat16, count, (self.query_heads + 2 * self.kv_heads) * self.size),
             ptx.argument(Float32, count, self.size),
             ptx.argument(Int32, count, 5, align=4),
-            *(ptx.argument(BFloat16, *shape) for shape in (prompts, prompts, cache, cache)),
+            ptx.argument(Int32, cute.sym_int(), cute.sym_int(), align=4),
+            *(ptx.argument(BFloat16, *cache) for _ in range(2)),
             *(ptx.argument(BFloat16, self.size) if self.normed else None for _ in range(2)),
+            *(each if self.split else None for each in split),
             ptx.argument(BFloat16, count, self.query_heads * self.size),
             Float32(0),
+            Int32(0),
             Int32(0),
         )
 
@@ -69,28 +85,45 @@ class Kernel:
         gQkv: cute.Tensor,
         gRope: cute.Tensor,
         gRows: cute.Tensor,
-        gPromptK: cute.Tensor,
-        gPromptV: cute.Tensor,
+        gTable: cute.Tensor,
         gK: cute.Tensor,
         gV: cute.Tensor,
         gQueryNorm: Any,
         gKeyNorm: Any,
+        gOwners: Any,
+        gBounds: Any,
+        gPartials: Any,
         gOut: cute.Tensor,
         eps: Float32,
+        page_bits: Int32,
         overlap: Int32,
         stream: Any,
     ) -> None:
         clusters = cute.ceil_div(gQkv.shape[0], self.cluster_warps // self.warps)
-        tensors = gQkv, gRope, gRows, gPromptK, gPromptV, gK, gV, gQueryNorm, gKeyNorm, gOut
-        self.decode_attention(*tensors, eps).launch(
-            grid=[clusters * self.blocks, self.kv_heads, 1],
+        grid = [clusters * self.blocks, self.kv_heads, 1]
+        if cutlass.const_expr(
+            self.split
+        ):  # a piece's heads read the same pages, so they are neighbours
+            grid = [self.kv_heads, gOwners.shape[0], 1]
+        early = overlap if cutlass.const_expr(self.hopper) else False
+        tensors = gQkv, gRope, gRows, gTable, gK, gV, gQueryNorm, gKeyNorm
+        self.decode_attention(*tensors, gOwners, gBounds, gPartials, gOut, eps, page_bits).launch(
+            grid=grid,
             cluster=[self.blocks, 1, 1] if self.blocks > 1 else None,
             block=[32 * self.block_warps, 1, 1],
             min_blocks_per_mp=self.resident_blocks,
-            use_pdl=overlap if cutlass.const_expr(self.hopper) else False,
+            use_pdl=early,
             preferred_smem_carveout=self.carveout,
             stream=stream,
         )
+        if cutlass.const_expr(self.split):
+            merge_pieces(gPartials, gBounds, gOut, self.hopper).launch(
+                grid=[self.query_heads, gQkv.shape[0], 1],
+                block=[MERGE_THREADS, 1, 1],
+                use_pdl=early,
+                preferred_smem_carveout=self.carveout,
+                stream=stream,
+            )
 
     @cute.kernel
     def decode_attention(
@@ -98,29 +131,32 @@ class Kernel:
         gQkv: cute.Tensor,
         gRope: cute.Tensor,
         gRows: cute.Tensor,
-        gPromptK: cute.Tensor,
-        gPromptV: cute.Tensor,
+        gTable: cute.Tensor,
         gK: cute.Tensor,
         gV: cute.Tensor,
         gQueryNorm: Any,
         gKeyNorm: Any,
+        gOwners: Any,
+        gBounds: Any,
+        gPartials: Any,
         gOut: cute.Tensor,
         eps: Float32,
+        page_bits: Int32,
     ) -> None:
         ptx.release_next_launch(self.hopper)
         thread, (block, head, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
+        if cutlass.const_expr(self.split):
+            block, head = head, block
         rank, g, t = block % self.blocks, thread % 32 // 4, thread % 4
         warp = rank * self.block_warps + cute.arch.make_warp_uniform(thread // 32)
-        turn = warp % self.warps
-        wanted = block // self.blocks * (self.cluster_warps // self.warps) + warp // self.warps
-        row = cutlass.min(wanted, gQkv.shape[0] - 1)  # spare warps repeat a row and store nothing
-        real = wanted == row
+        row, real, turn, turns = self.find_work(gOwners, gBounds, gQkv.shape[0], block, warp)
 
-        start, length, slot, first, last = [gRows[row, i] for i in range(5)]
-        ptx.trap((last >= gK.shape[2]) | (slot >= gK.shape[0]))
-        prompt = (ptx.address(gPromptK, head, start), ptx.address(gPromptV, head, start), length)
-        own = (ptx.address(gK, slot, head, first), ptx.address(gV, slot, head, first), last - first)
+        prompt_slot, length, slot, first, last = [gRows[row, i] for i in range(5)]
+        ptx.trap((last >= gTable.shape[1] * gK.shape[2]) | (slot >= gTable.shape[0]))
+        runs = (prompt_slot, Int32(0), length), (slot, first, last)
         tiles = cute.ceil_div(length, self.tile) + cute.ceil_div(last - first, self.tile)
+        opening = self.find_tile(gTable, page_bits, runs, turn, tiles)
+        new_page, new_place = _look_up(gTable, page_bits, slot, last, True)
 
         rK = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
         rV = cute.make_rmem_tensor((self.tile // 8, self.size // 8), Uint32)
@@ -128,7 +164,8 @@ class Kernel:
         rSoftmax = cute.make_rmem_tensor(2, Float32)  # query g's maximum; our part of its sum
         valid = Int32(0)
         if turn < tiles:
-            valid = self.load_tile(prompt, own, turn, rK, rV, g, t)
+            valid = self.load_tile(gK, gV, head, opening, rK, rV, g, t)
+        ptx.trap(new_page >= gK.shape[0])
         shape = (self.cluster_warps, self.block_queries, self.size + 4)
         smem = SmemAllocator()
         sO = smem.allocate_tensor(Float32, cute.make_ordered_layout(shape, (2, 1, 0)), 16)
@@ -140,17 +177,30 @@ class Kernel:
         if cutlass.const_expr(self.normed):
             q, k = _normalise(q, norms[0], eps), _normalise(k, norms[1], eps)
         q, k = _rotate(q, rope), _rotate(k, rope)
-        self.write_cache(gK, gV, (slot, head, last), k, v, real & (turn == 0), g, t)
+        self.write_cache(gK, gV, (new_page, head, new_place), k, v, real & (turn == 0), g, t)
         self.start_from_new_token(q, k, v, turn == 0, rO, rSoftmax, t)
-        for tile in cutlass.range(turn, tiles, self.warps, unroll=1):
+        for tile in cutlass.range(turn, tiles, turns, unroll=1):
+            coming = self.find_tile(gTable, page_bits, runs, tile + turns, tiles)
             self.attend_tile(q, rK, rV, valid, rO, rSoftmax, t)
-            if tile + self.warps < tiles:
-                valid = self.load_tile(prompt, own, tile + self.warps, rK, rV, g, t)
+            if tile + turns < tiles:
+                valid = self.load_tile(gK, gV, head, coming, rK, rV, g, t)
 
         self.share_partial(sO, partials_in, warp, rO, rSoftmax, g, t)
         out = ptx.address(gOut, row, head * self.queries * self.size)
-        if thread % (32 * self.warps // self.blocks) // 32 * 32 < self.pieces:
-            self.merge_partials(sO, warp - turn, rank, thread, out, real)
+        if cutlass.const_expr(self.split):
+            out = ptx.address(gPartials, block, head * self.queries)
+        if thread % (32 * self.warps // self.blocks) // 32 * 32 < self.quads:
+            self.merge_partials(sO, warp - warp % self.warps, rank, thread, out, real)
+
+    def find_work(self, gOwners: Any, gBounds: Any, rows: Int32, block: Int32, warp: Int32) -> Any:
+        """The warp's row, whether it may store, its first tile, and how many warps share it."""
+        if self.split:
+            row = gOwners[block]
+            begin, end = gBounds[row], gBounds[row + 1]
+            return row, row < rows, (block - begin) * self.warps + warp, (end - begin) * self.warps
+        wanted = block // self.blocks * (self.cluster_warps // self.warps) + warp // self.warps
+        row = cutlass.min(wanted, rows - 1)  # spare warps repeat a row
+        return row, wanted == row, warp % self.warps, self.warps
 
     def open_inbox(self, smem: SmemAllocator, thread: Int32) -> Int32 | None:
         if self.blocks == 1:
@@ -159,32 +209,33 @@ class Kernel:
         cute.arch.cluster_arrive_relaxed()
         return partials_in
 
-    def load_tile(
-        self,
-        prompt: Any,
-        own: Any,
-        tile: Int32,
-        rK: cute.Tensor,
-        rV: cute.Tensor,
-        g: Int32,
-        t: Int32,
-    ) -> Int32:
-        """Returns how many keys are left from this tile on. Past them, the last one is reread."""
-        prompt_tiles = cute.ceil_div(prompt[2], self.tile)
-        if self.warps < FEW_ROWS_WARPS:
+    def find_tile(
+        self, gTable: cute.Tensor, page_bits: Int32, runs: Any, tile: Int32, tiles: Int32
+    ) -> tuple[Int32, Int32, Int32]:
+        """Its page, its place there, and how many keys its run has left from there on."""
+        exists, prompt_tiles = tile < tiles, cute.ceil_div(runs[0][2], self.tile)
+        if self.warps < FEW_ROWS_WARPS and not self.split:
             # Odd warps go backwards, so DRAM stays busy while the others read the prompt from L2.
-            turn, tiles = tile % self.warps, prompt_tiles + cute.ceil_div(own[2], self.tile)
+            turn = tile % self.warps
             final = (tiles - 1 - turn) // self.warps * self.warps + turn
             tile = ptx.select(turn % 2 == 1, final - tile + turn, tile)
         shared = tile < prompt_tiles
-        keys, values, count = (ptx.select(shared, a, b) for a, b in zip(prompt, own, strict=True))
-        begin = ptx.select(shared, tile, tile - prompt_tiles) * self.tile
+        slot, first, end = (ptx.select(shared, a, b) for a, b in zip(*runs, strict=True))
+        begin = first + ptx.select(shared, tile, tile - prompt_tiles) * self.tile
+        return *_look_up(gTable, page_bits, slot, begin, exists), end - begin
 
-        tokens = [cutlass.min(begin + i + g, count - 1) for i in range(0, self.tile, 8)]
-        for registers, source in ((rK, keys), (rV, values)):
+    def load_tile(
+        self, gK: Any, gV: Any, head: Int32, found: Any, rK: Any, rV: Any, g: Int32, t: Int32
+    ) -> Int32:
+        """Returns how many keys are left from this tile on. Past them, the last one is reread."""
+        page, place, left = found
+        tokens = [place + cutlass.min(i + g, left - 1) for i in range(0, self.tile, 8)]
+        offset = ptx.address(gK, page, head) - ptx.address(gK)
+        for registers, cache in ((rK, gK), (rV, gV)):
+            source = ptx.address(cache) + offset
             for i, token in enumerate(tokens):
                 _fill(registers, i, self.load_head(source + Int64(2 * (token * self.size + 8 * t))))
-        return count - begin
+        return left
 
     def load_head(self, source: Int64, when: Any = True) -> list[Uint32]:
         """Dimensions 8t to 8t + 7 of every 32, so RoPE's partners meet in one lane."""
@@ -288,10 +339,10 @@ class Kernel:
         self, sO: cute.Tensor, first: Int32, rank: Int32, thread: Int32, out: Int64, real: Any
     ) -> None:
         """A thread merges the even or the odd ones of eight outputs at a time."""
-        threads, pieces = 32 * self.warps // self.blocks, self.pieces
-        for begin in range(0, pieces, threads):
-            piece = begin + thread % threads
-            local, column = 4 * piece // self.size % self.block_queries, 4 * piece % self.size
+        threads = 32 * self.warps // self.blocks
+        for begin in range(0, self.quads, threads):
+            quad = begin + thread % threads
+            local, column = 4 * quad // self.size % self.block_queries, 4 * quad % self.size
             softmaxes, parts = (
                 [
                     ptx.load_shared(Int32(ptx.address(sO, first + i, local, at)), Float32)
@@ -299,18 +350,24 @@ class Kernel:
                 ]
                 for at in (self.size, column)
             )
-            peaks, sums, *_ = zip(*softmaxes, strict=True)
-            peak = reduce(ptx.maximum, peaks)
-            weights = [ptx.exp2(own - peak) for own in peaks]
-            total, *values = (
-                reduce(add, map(mul, weights, terms)) for terms in (sums, *zip(*parts, strict=True))
-            )
-            query, scale = local * self.blocks + rank, ptx.reciprocal(total)
-            ptx.store(
-                out + Int64(2 * (query * self.size + column)),
-                _interleave(ptx.pack([value * scale for value in values]), thread % 2 == 1),
-                real & (piece < pieces) & (query < self.queries),
-            )
+            merged = merge([[*a[:2], *b] for a, b in zip(softmaxes, parts, strict=True)])
+            query = local * self.blocks + rank
+            wanted = real & (quad < self.quads) & (query < self.queries)
+            if self.split:
+                partial = out + Int64(4 * query * (self.size + 4))
+                ptx.store(partial + Int64(4 * column), merged[2:], wanted)
+                ptx.store(partial + 4 * self.size, merged[:2], wanted & (column == 0))
+            else:
+                store_output(out + Int64(2 * (query * self.size + column)), merged, thread, wanted)
+
+
+def _look_up(
+    gTable: cute.Tensor, page_bits: Int32, slot: Int32, token: Int32, when: Any
+) -> tuple[Int32, Int32]:
+    """A token's page, and its place there."""
+    column = token >> page_bits
+    (page,) = ptx.load(ptx.address(gTable, slot, column), 1, when, Int32)
+    return page, token - (column << page_bits)
 
 
 def _normalise(words: ptx.Words, weights: ptx.Words, eps: Float32) -> list[Uint32]:
@@ -326,12 +383,6 @@ def _rotate(words: ptx.Words, rope: list[Float32]) -> list[Uint32]:
     low = [x[i] * rope[i] - x[half + i] * rope[half + i] for i in range(half)]
     high = [x[half + i] * rope[i] + x[i] * rope[half + i] for i in range(half)]
     return ptx.pack(low + high)
-
-
-def _interleave(words: ptx.Words, odd: Any) -> list[Uint32]:
-    """Two lanes hold the even and the odd ones of eight values, and get the first and last four."""
-    got = cute.arch.shuffle_sync_bfly(ptx.select(odd, words[0], words[1]), 1)
-    return ptx.transpose_pairs(ptx.select(odd, got, words[0]), ptx.select(odd, words[1], got))
 
 
 def _fill(registers: cute.Tensor, row: int, values: list[Any]) -> None:

@@ -16,7 +16,7 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
 def case(count: int, width: int, head_size: int) -> Case:
     def arguments(draw: Draw) -> tuple[Any, ...]:
         rows = torch.stack([draw.order(count) for _ in range(5)], 1).int()
-        lanes = torch.stack([draw.order(count) for _ in range(3)], 1)
+        lanes = torch.stack([draw.order(count) for _ in range(4)], 1)
         table = draw.normal(2 * count - 1, head_size).float()
         rope = table.new_full((count, head_size), torch.nan)
         return draw.normal(count, width), table, rows, lanes, rope

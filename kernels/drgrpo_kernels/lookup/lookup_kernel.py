@@ -21,7 +21,7 @@ class Kernel:
             ptx.argument(BFloat16, cute.sym_int(), self.width),
             ptx.argument(Float32, cute.sym_int(), self.head_size),
             ptx.argument(Int32, count, 5, align=4),
-            ptx.argument(Int64, count, 3, align=8),
+            ptx.argument(Int64, count, 4, align=8),
             ptx.argument(Float32, count, self.head_size),
             ptx.argument(BFloat16, count, self.width),
         )

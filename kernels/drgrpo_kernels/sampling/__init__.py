@@ -7,11 +7,13 @@ read once, and noise is made for a few thousand candidates instead of all of the
     logits     [N, V]
     cutoffs    [N] fp32          logits below this are never drawn (top-k, top-p)
     stop_ids   [E] int32
-    rows       [N, 5] int32      as in attention; `last` is also the column to record at
-    lanes      [N, 3] int64      token, live, stream
-    tokens     [slots, C] int64  and logprobs, fp32: under the whole tempered softmax
+    rows       [N, 5] int32      as in attention; the draw is the row's token number `last`
+    lanes      [N, 4] int64      token, live, stream, limit
+    tokens     [N, C] int64      and logprobs, fp32, under the whole tempered softmax: a draw is
+                                 recorded in column `last` % C
 
-A row that stops gets live = 0, and its attention shrinks to one key. Stopped rows are left alone.
+A row stops at a stop id, or once it has `limit` tokens. It then gets live = 0, and its attention
+shrinks to one key. Stopped rows are left alone.
 """
 
 import torch
@@ -19,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drgrpo_kernels import library
-from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM, TOKEN
+from drgrpo_kernels.device.columns import FIRST, LAST, LIMIT, LIVE, PROMPT_LENGTH, STREAM, TOKEN
 from drgrpo_kernels.library import Variant
 
 SEGMENT = 2048
@@ -60,11 +62,10 @@ def reference(
     logprobs: Tensor,
     vocab_size: int,
     temperature: float,
-    limit: int,
 ) -> None:
     logits = logits[:, :vocab_size]
     scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / (temperature or 1.0)
-    slot, last = rows[:, SLOT].long(), rows[:, LAST].long()
+    last = rows[:, LAST].long()
     if temperature:
         allowed = scaled.masked_fill(logits < cutoffs[:, None], -torch.inf)
         token = _draw(allowed, lanes[:, STREAM, None], last[:, None] * DRAWS_PER_POSITION)
@@ -73,9 +74,10 @@ def reference(
     logprob = scaled.gather(1, token[:, None])[:, 0] - scaled.logsumexp(1)
 
     live = lanes[:, LIVE] != 0
-    stops = live & ((token[:, None] == stop_ids).any(1) | (last + 1 >= limit))
-    tokens[slot, last] = token.where(live, tokens[slot, last])
-    logprobs[slot, last] = logprob.to(logprobs.dtype).where(live, logprobs[slot, last])
+    stops = live & ((token[:, None] == stop_ids).any(1) | (last + 1 >= lanes[:, LIMIT]))
+    place = torch.arange(len(rows), device=rows.device), last % tokens.shape[1]
+    tokens[place] = token.where(live, tokens[place])
+    logprobs[place] = logprob.to(logprobs.dtype).where(live, logprobs[place])
     lanes[:, TOKEN] = token.where(live, lanes[:, TOKEN])
     lanes[:, LIVE] = live & ~stops
     rows[:, PROMPT_LENGTH] *= ~stops
@@ -115,13 +117,12 @@ def sample(
     logprobs: Tensor,
     vocab_size: int,
     temperature: float,
-    limit: int,
 ) -> None:
     count, vocab_rows = logits.shape
     summaries = logits.new_empty(count, -(-vocab_rows // SEGMENT), 3, dtype=torch.float32)
     state = (rows, lanes, tokens, logprobs)
     kernel = library.load(variant(vocab_rows))
-    kernel(logits, cutoffs, stop_ids, *state, summaries, vocab_size, temperature, limit)
+    kernel(logits, cutoffs, stop_ids, *state, summaries, vocab_size, temperature)
 
 
 sample.register_kernel("cpu")(reference)

@@ -1,4 +1,4 @@
-"""Stop tokens, ties, stopped rows, unused logits, a cutoff, and greedy decoding."""
+"""Stop tokens, limits, ties, stopped rows, unused logits, a cutoff, and greedy decoding."""
 
 from typing import Any
 
@@ -15,22 +15,22 @@ def cases(variant: Variant, multiprocessors: int) -> list[Case]:
 
 
 def case(count: int, temperature: float, cutoff: float, vocab_rows: int) -> Case:
-    limit, vocab = 5, vocab_rows - vocab_rows // 50 - 1
+    columns, vocab = 4, vocab_rows - vocab_rows // 50 - 1
 
     def arguments(draw: Draw) -> tuple[Any, ...]:
         logits = draw.normal(count, vocab_rows, scale=2)
         logits[:, vocab:] = 100  # rows that no token uses
         logits[::4, 7] = 30  # a stop token
         logits[1::4, 11] = logits[1::4, vocab - 1] = 12  # a tie across segments
-        last = draw.spread(tuple(range(limit)), count)
+        last = draw.spread(tuple(range(7)), count)
         rows = torch.stack([last + 9, last + 3, draw.order(count), last * 0, last], 1).int()
-        streams = sampling.splitmix(draw.order(count), 1)
-        lanes = torch.stack([last, draw.spread((1, 1, 1, 0), count), streams], 1)
-        tokens = last.new_full((count, limit), -1)
+        live, streams = draw.spread((1, 1, 1, 0), count), sampling.splitmix(draw.order(count), 1)
+        lanes = torch.stack([last, live, streams, last + draw.spread((1, 2, 9), count)], 1)
+        tokens = last.new_full((count, columns), -1)
         cutoffs = torch.full((count,), cutoff, device=draw.device)
         stop_ids = rows.new_tensor([-1, 7])
         state = (rows, lanes, tokens, torch.full_like(tokens, torch.nan, dtype=torch.float32))
-        return logits, cutoffs, stop_ids, *state, vocab, temperature, limit
+        return logits, cutoffs, stop_ids, *state, vocab, temperature
 
     name = f"temperature {temperature}, cutoff {cutoff}"
     return Case(name, sampling.sample, sampling.reference, arguments)

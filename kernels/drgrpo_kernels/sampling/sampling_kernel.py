@@ -18,7 +18,7 @@ from cutlass.memory import SmemAllocator
 
 from drgrpo_kernels import sampling
 from drgrpo_kernels.device import ptx
-from drgrpo_kernels.device.columns import FIRST, LAST, LIVE, PROMPT_LENGTH, SLOT, STREAM, TOKEN
+from drgrpo_kernels.device.columns import FIRST, LAST, LIMIT, LIVE, PROMPT_LENGTH, STREAM, TOKEN
 from drgrpo_kernels.sampling import SEGMENT
 
 SUMMARY_WARPS = 4
@@ -34,19 +34,19 @@ class Kernel:
         self.row_blocks = -(-self.segments // SUMMARY_WARPS)
 
     def arguments(self) -> tuple[Any, ...]:
-        count, records = cute.sym_int(), (cute.sym_int(), cute.sym_int())
+        count = cute.sym_int()
+        records = count, cute.sym_int()
         return (
             ptx.argument(BFloat16, count, self.vocab_rows),
             ptx.argument(Float32, count, align=4),
             ptx.argument(Int32, cute.sym_int(), align=4),
             ptx.argument(Int32, count, 5, align=4),
-            ptx.argument(Int64, count, 3, align=8),
+            ptx.argument(Int64, count, 4, align=8),
             ptx.argument(Int64, *records, align=8),
             ptx.argument(Float32, *records, align=4),
             ptx.argument(Float32, count, self.segments, 3),
             Int32(0),
             Float32(0),
-            Int32(0),
         )
 
     @cute.jit
@@ -62,7 +62,6 @@ class Kernel:
         gSummaries: cute.Tensor,
         vocab: Int32,
         temperature: Float32,
-        limit: Int32,
         stream: Any,
     ) -> None:
         count = gLogits.shape[0]
@@ -73,7 +72,7 @@ class Kernel:
             use_pdl=self.hopper,
             stream=stream,
         )
-        self.draw_token(*shared, gStops, gRows, gLanes, gTokens, gLogprobs, limit).launch(
+        self.draw_token(*shared, gStops, gRows, gLanes, gTokens, gLogprobs).launch(
             grid=[count, 1, 1], block=[DRAW_THREADS, 1, 1], use_pdl=self.hopper, stream=stream
         )
 
@@ -116,11 +115,11 @@ class Kernel:
         gLanes: cute.Tensor,
         gTokens: cute.Tensor,
         gLogprobs: cute.Tensor,
-        limit: Int32,
     ) -> None:
         ptx.await_previous_launch(self.hopper)
         thread, row = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        slot, last, live = gRows[row, SLOT], gRows[row, LAST], gLanes[row, LIVE]
+        last, live, limit = gRows[row, LAST], gLanes[row, LIVE], Int32(gLanes[row, LIMIT])
+        column = last % gTokens.shape[1]
         noise = _noise(gLanes[row, STREAM], last, thread, temperature)
         segment, log_total = self.pick_segment(gSummaries, row, thread, temperature, noise[8])
         start = segment * SEGMENT + 8 * thread
@@ -129,8 +128,8 @@ class Kernel:
         token, scaled = _pick_token(logits, start, gCutoffs[row], temperature, noise, thread)
 
         if (token // 8 == start // 8) & (live != 0):
-            gTokens[slot, last] = Int64(token)
-            gLogprobs[slot, last] = scaled - log_total
+            gTokens[row, column] = Int64(token)
+            gLogprobs[row, column] = scaled - log_total
             gLanes[row, TOKEN] = Int64(token)
             stops = last + 1 >= limit
             for i in cutlass.range(gStops.shape[0], unroll=1):

@@ -1,6 +1,5 @@
 """Checks kernels against their references in fp64, eagerly and replayed from a CUDA graph."""
 
-import gc
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drgrpo_kernels import library
+from drgrpo_kernels.capture import capture
 from drgrpo_kernels.library import KernelError, Variant
 from drgrpo_kernels.source import hash_source
 from drgrpo_kernels.verify.case import Case, Draw, cases
@@ -78,7 +78,7 @@ def check(case: Case) -> Iterator[tuple[str, Deviation]]:
 def _replay(case: Case, arguments: tuple[Any, ...]) -> list[Any]:
     """Captured on other inputs, so a launch that the graph missed leaves wrong values or NaN."""
     captured = case.arguments(Draw(1, "cuda"))
-    graph, out = _capture(lambda: case.op(*captured))
+    graph, out = capture(lambda: case.op(*captured))
     for target, source in zip(captured, arguments, strict=True):
         if isinstance(target, Tensor):
             target.copy_(source)
@@ -87,23 +87,6 @@ def _replay(case: Case, arguments: tuple[Any, ...]) -> list[Any]:
     graph.replay()
     torch.cuda.synchronize()  # the graph must outlive its work
     return [out, *captured]
-
-
-def _capture(work: Callable[[], Tensor | None]) -> tuple[torch.cuda.CUDAGraph, Tensor | None]:
-    """Not torch.cuda.graph, which empties the allocator's cache each time."""
-    graph, stream, collecting = torch.cuda.CUDAGraph(), torch.cuda.Stream(), gc.isenabled()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        gc.disable()  # collecting an old graph in mid-capture would spoil this one
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            out = work()
-        finally:
-            graph.capture_end()
-            if collecting:
-                gc.enable()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph, out
 
 
 @cache

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
 
 from drgrpo.bench.floors import attention_bytes
 from drgrpo.bench.result import Ceilings, Result
@@ -19,7 +20,8 @@ from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
-from drgrpo_kernels.attention import decode_attention
+from drgrpo.rollout.pages import PAGE, pages_for
+from drgrpo_kernels.attention import PROMPT_SLOT, SLOT, decode_attention
 
 AGREEMENT = 0.02  # relative; bf16 rounding alone gives about 0.003
 Forms = dict[str, Callable[[int], Tensor]]  # by system; each takes a layer's number
@@ -71,21 +73,30 @@ def attention_forms(shape: Shape, workload: Workload, device: str) -> Forms:
         return torch.randn(sizes, dtype=torch.bfloat16, device=device)
 
     qkv = random(count, shape.qkv_width)
-    pool = random(shape.layers, 2, heads, workload.prompts * prompt, size)
-    cache = random(shape.layers, 2, count, heads, own, size)
+    # The first slots are the prompts', and the others the rows' own.
+    pages = [pages_for(prompt)] * workload.prompts + [pages_for(own)] * count
+    slots = torch.arange(sum(pages), dtype=torch.int32, device=device).split(pages)
+    table = pad_sequence(list(slots), batch_first=True)
+    cache = random(shape.layers, 2, sum(pages), heads, PAGE, size)
     rope = torch.zeros(count, size, device=device)
     rope[:, : size // 2] = 1  # angle 0, so that SDPA needs no rotation to agree
     places = [
-        [row // workload.group_size * prompt, prompt, row, 0, own - 1] for row in range(count)
+        [row // workload.group_size, prompt, workload.prompts + row, 0, own - 1]
+        for row in range(count)
     ]
     rows = torch.tensor(places, dtype=torch.int32, device=device)
 
     def ours(layer: int) -> Tensor:
-        return decode_attention(qkv, rope, rows, *pool[layer], *cache[layer])
+        return decode_attention(qkv, rope, rows, table, *cache[layer])
 
     expected = [ours(layer) for layer in range(shape.layers)][-1].float()
-    prompts = pool.unflatten(3, (workload.prompts, prompt)).transpose(2, 3)
-    whole = torch.cat([prompts.repeat_interleave(workload.group_size, 2), cache], 4)
+    whole = torch.cat(
+        [
+            cache[:, :, table[slot, : pages_for(n)]].transpose(3, 4).flatten(4, 5)[..., :n, :]
+            for slot, n in ((rows[:, PROMPT_SLOT], prompt), (rows[:, SLOT], own))
+        ],
+        4,
+    )
     q = qkv[:, : shape.attention_width].reshape(count, -1, 1, size).contiguous()
     mask = torch.ones(count, 1, 1, prompt + own, dtype=torch.bool, device=device)
 

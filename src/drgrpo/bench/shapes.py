@@ -20,7 +20,7 @@ from drgrpo.model.loading import default_device
 from drgrpo.model.shape import Shape
 from drgrpo.rollout import Engine, Rollout
 from drgrpo.rollout.backend import needed_variants, require_kernels
-from drgrpo.rollout.cache import memory_bytes
+from drgrpo.rollout.memory import memory_bytes
 from drgrpo_kernels import library
 from drgrpo_kernels.build import ensure_all_built
 

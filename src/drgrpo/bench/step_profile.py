@@ -16,6 +16,7 @@ from drgrpo.model.shape import Shape
 LAST_KERNEL = "draw_token"
 ROLES = {
     "decode_attention": "attention",
+    "merge_pieces": "attention",
     "rms_norm": "rms_norm",
     "swiglu": "swiglu",
     "summarise_logits": "sampling",

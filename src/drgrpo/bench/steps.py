@@ -23,8 +23,9 @@ from drgrpo.model.loading import default_device
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Engine
 from drgrpo.rollout.text import completion_texts
-from drgrpo.train.setup import engine_and_updater, weights_of
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Demand, plan_memory
+from drgrpo.update.start import engine_and_updater, weights_of
 from drgrpo.update.updater import Updater
 
 Phases = dict[str, float]  # seconds for rollout, reward, scoring and update
@@ -70,9 +71,11 @@ def drgrpo_step(timing: Timing) -> Result:
 def _learner(task: Task) -> tuple[Engine, Updater, Tensor]:
     """With one of the weights that its steps must move."""
     device = default_device()
+    sizes = len(task.prompts), len(task.prompts) * task.group_size, max(map(len, task.prompts))
+    plan = plan_memory(task.architecture(), Demand(*sizes, task.new_tokens, task.update), device)
     model = task.load().cpu() if task.update.lora_rank else task.load(torch.float32)
     weights = weights_of(model, task.update, device)
-    parts = engine_and_updater(weights, Objective(task.update), model.config.vocab_size, 1.0)
+    parts = engine_and_updater(weights, Objective(task.update), plan, model.config.vocab_size, 1.0)
     return *parts, [*weights.trained.values()][-3]
 
 

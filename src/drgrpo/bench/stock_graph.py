@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from drgrpo.bench.timing import Sample, Task, left_padded
+from drgrpo_kernels.capture import capture, side_stream
 
 STOP_CHECK_EVERY = 16  # steps; each check makes the host wait for the GPU
 
@@ -148,11 +149,9 @@ class StockGraph:
 
     def _capture(self) -> None:
         self._prefill()
-        self._step()  # compiles and tunes, which a capture cannot hold
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self._step()
-        self.advance = graph.replay
+        with side_stream():
+            self._step()  # compiles and tunes, which a capture cannot hold
+        self.advance = capture(self._step)[0].replay
 
     def _prefill(self) -> None:
         (prompts, width), group = self.prompts.shape, self.task.group_size

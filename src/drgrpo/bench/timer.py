@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from drgrpo_kernels.capture import capture, side_stream
+
 REPLAYS_PER_SAMPLE = 10
 T = TypeVar("T")
 
@@ -25,10 +27,9 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 def graph_microseconds(work: Callable[[], object], repeats: int = 9) -> list[float]:
     """GPU time of `work`, warmed up, captured once and replayed."""
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with side_stream():
         work()
+    graph, _ = capture(work)
     samples = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -55,7 +55,7 @@ class UpdateConfig(Section):
     importance_cap: PositiveFloat | None = None
     """Weights tokens by the trainer's probability over the sampler's, up to this."""
     micro_batch_tokens: PositiveInt | None = None
-    """The most in one pass, which changes only rounding. Null fits it to the card."""
+    """The most in one pass, which changes only rounding. It is lowered to what fits the card."""
     lora_rank: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Trains adapters of this rank on every linear layer of the blocks."""
     lora_alpha: PositiveFloat = 32.0

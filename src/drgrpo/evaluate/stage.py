@@ -8,17 +8,23 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import content_hash, load_split
+from drgrpo.data.prompts import encode_prompts
 from drgrpo.episodes.task import Draw, Task
 from drgrpo.evaluate.rows import as_row
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
-from drgrpo.model.decoder import Decoder
-from drgrpo.model.loading import default_device, eos_ids, load_model, load_tokenizer
+from drgrpo.model.loading import (
+    default_device,
+    eos_ids,
+    load_architecture,
+    load_model,
+    load_tokenizer,
+)
 from drgrpo.records.outcome import Figure, Outcome
 from drgrpo.records.record import read_record, require_intact
 from drgrpo.rewards.scoring import Rewards
-from drgrpo.rollout import Engine
-from drgrpo.rollout.backend import compute_dtype
+from drgrpo.update.plan import Demand, plan_memory
+from drgrpo.update.start import engine_alone
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +43,13 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     revision = None if Path(config.model).is_dir() else read_record(trained.parent).model_revision
     # One engine serves both models, and keeps its graphs. The GPU holds only the packed weights.
     tokenizer, device = load_tokenizer(config.model, revision), default_device()
+    samples, cap = max(config.evaluation.pass_at, default=1), config.evaluation.max_new_tokens
+    longest = max(map(len, encode_prompts(problems, tokenizer, config.prompt)))
+    demand = Demand(len(problems), len(problems) * samples, longest, cap, None, config.kernels)
+    plan = plan_memory(load_architecture(config.model, revision), demand, device)
     model = load_model(config.model, revision, device="cpu")
-    decoder, stops = Decoder(model, compute_dtype(device), device), eos_ids(model, tokenizer)
-    engine = Engine(
-        model, vocab_size=len(tokenizer), eos_ids=stops, kernels=config.kernels, _decoder=decoder
-    )
+    tokens = {"vocab_size": len(tokenizer), "eos_ids": eos_ids(model, tokenizer)}
+    engine, decoder = engine_alone(model, plan, device, kernels=config.kernels, **tokens)
     task = Task(config, engine, tokenizer, rewards)
     log.info("Answering %d test problems before training", len(problems))
     before = after = _answer(task, problems)

@@ -24,15 +24,12 @@ class FusedDecode:
     def __init__(self, backbone: Any, attend: Attend) -> None:
         self.backbone, self.attend = backbone, attend
         query, key, value = projections(backbone.layers[0])
-        head_size = backbone.layers[0].self_attn.head_dim
         layers = len(backbone.layers)
         outputs = query.out_features + key.out_features + value.out_features
         with torch.inference_mode(False):
             self.weight = query.weight.new_empty(layers, outputs, query.in_features)
             self.bias = None if query.bias is None else query.bias.new_empty(layers, outputs)
-            # A static cache keeps the prompt in each row, so no keys are shared between rows.
-            self.no_prompt = query.weight.new_zeros(key.out_features // head_size, 1, head_size)
-        for tensor in (self.weight, self.bias, self.no_prompt):
+        for tensor in (self.weight, self.bias):
             if tensor is not None:
                 # Otherwise a CUDA graph copies the tensor before every replay.
                 torch._dynamo.mark_static_address(tensor)
@@ -56,20 +53,20 @@ class FusedDecode:
         zero = torch.zeros_like(padding)
         slot = torch.arange(count, device=tokens.device)
         columns = (zero, zero, slot, padding, lengths[0].expand(count))
-        rows = torch.stack([column.int() for column in columns], 1)
+        # A static cache is one long page for each row, and its rows share no prompt.
+        tables = torch.stack([column.int() for column in columns], 1), slot.int()[:, None]
         torch._foreach_add_(lengths, 1)  # one launch for all layers
 
         hidden = self.backbone.embed_tokens(tokens)
         for index, layer in enumerate(self.backbone.layers):
             bias = None if self.bias is None else self.bias[index]
             qkv = functional.linear(layer.input_layernorm(hidden)[:, 0], self.weight[index], bias)
-            hidden = self._finish_layer(layer, hidden, qkv, rope, rows, cache.layers[index])
+            hidden = self._finish_layer(layer, hidden, qkv, rope, tables, cache.layers[index])
         return BaseModelOutputWithPast(self.backbone.norm(hidden), cache)
 
     def _finish_layer(
-        self, layer: Any, hidden: Tensor, qkv: Tensor, rope: Tensor, rows: Tensor, stored: Any
+        self, layer: Any, hidden: Tensor, qkv: Tensor, rope: Tensor, tables: Any, stored: Any
     ) -> Tensor:
-        shared = self.no_prompt
-        attended = self.attend(qkv, rope, rows, shared, shared, stored.keys, stored.values)
+        attended = self.attend(qkv, rope, *tables, stored.keys, stored.values)
         hidden = hidden + layer.self_attn.o_proj(attended[:, None])
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))

@@ -1,78 +1,77 @@
-"""The memory that a rollout runs in, and how much of it a request gets."""
+"""The device's memory that a rollout runs in, and how much of it a request needs."""
 
-import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from drgrpo.errors import UserError
 from drgrpo.model.shape import Shape
+from drgrpo.rollout.pages import PAGE, pages_for
 
-MAX_SLOTS = 2048  # the products then keep the tensor cores busy
-DEFAULT_MEMORY_SHARE = 0.25
-PROMPT_SLACK = 256  # prefill rounds its token count up to a multiple of this
+MAX_LANES = 2048  # the products then keep the tensor cores busy
+MOST_STEPS = 16  # between two readings of what was drawn
+LOGITS_SHARE = 0.25  # the most that they take of memory which they share with the pages
 
 
-@dataclass(frozen=True)
-class Capacity:
-    slots: int  # rows that decode at once
-    new_tokens: int
-    prompt_tokens: int  # of all prompts held at once
-    longest_prompt: int
+class Capacity(NamedTuple):
+    lanes: int  # rows that decode at once
+    pages: int
+    tokens: int  # of the longest prompt with its completion
 
-    @property
-    def tokens(self) -> int:
-        return self.slots * self.new_tokens + self.prompt_tokens
+    @classmethod
+    def wanted(cls, prompt_lengths: Sequence[int], rows: int, cap: int) -> "Capacity":
+        """With this, no row waits for pages. Rounded up, so that the next request often fits."""
+        lanes = min(rows, MAX_LANES)
+        prompts = sum(sorted(map(pages_for, prompt_lengths))[-lanes:])
+        pages = power_of_two(prompts) + lanes * pages_for(cap)
+        return cls(lanes, pages, power_of_two(max(prompt_lengths) + cap))
 
-    def union(self, other: "Capacity") -> "Capacity":
-        return Capacity(*map(max, vars(self).values(), vars(other).values()))
+    def within(self, size: int, shape: Shape, value_bytes: int) -> "Capacity":
+        """As much of this as `size` bytes hold."""
+        logits = shape.vocab_rows * value_bytes
+        lanes = min(self.lanes, max(1, int(size * LOGITS_SHARE) // logits))
+        pages = (size - lanes * logits) // page_bytes(shape, value_bytes) - 1
+        return Capacity(lanes, min(self.pages, pages), self.tokens)
+
+    def size(self, shape: Shape, value_bytes: int) -> int:
+        """In bytes, of the pages and the logits."""
+        pages = (self.pages + 1) * page_bytes(shape, value_bytes)
+        return pages + self.lanes * shape.vocab_rows * value_bytes
 
 
 class Cache:
     """Every tensor that a decode step reads or writes, laid out as the kernels expect."""
 
     def __init__(
-        self, shape: Shape, capacity: Capacity, dtype: torch.dtype, device: torch.device
+        self, shape: Shape, capacity: Capacity, dtype: torch.dtype, memory: Tensor
     ) -> None:
-        self.capacity = capacity
-        slots, columns = capacity.slots, capacity.new_tokens
-        prompt_tokens = capacity.prompt_tokens + PROMPT_SLACK
-        shared = (2, shape.layers, shape.kv_heads, prompt_tokens, shape.head_size)
-        own = (2, shape.layers, slots, shape.kv_heads, columns, shape.head_size)
-        self.prompt_keys, self.prompt_values = torch.empty(shared, dtype=dtype, device=device)
-        self.keys, self.values = torch.empty(own, dtype=dtype, device=device)
-        self.rows = torch.zeros(slots, 5, dtype=torch.int32, device=device)
-        self.lanes = torch.zeros(slots, 3, dtype=torch.int64, device=device)
-        self.tokens = torch.zeros(slots, columns, dtype=torch.int64, device=device)
-        self.logprobs = torch.zeros(slots, columns, device=device)
-
-
-def memory_bytes(device: torch.device) -> int:
-    """All that this process may use, not what is free now, so that a rerun batches alike."""
-    if device.type != "cuda":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    total = torch.cuda.get_device_properties(device).total_memory
-    return int(total * torch.cuda.get_per_process_memory_fraction(device.index))
-
-
-def default_budget(device: torch.device) -> int:
-    return int(memory_bytes(device) * DEFAULT_MEMORY_SHARE)
-
-
-def plan(prompt_lengths: list[int], group_size: int, new_tokens: int, budget: int) -> Capacity:
-    """Splits a budget of cached tokens between prompts and rows. The rest of a request queues."""
-    longest = max(prompt_lengths)
-    if longest + new_tokens > budget:
-        raise UserError(
-            f"A prompt of {longest} tokens with {new_tokens} new ones cannot fit: the cache's "
-            f"memory budget holds {budget} tokens. Lower `max_new_tokens` or shorten the prompt."
+        """`memory` is bytes, at least the capacity's size."""
+        self.capacity, self.address = capacity, memory.data_ptr()
+        lanes, device = capacity.lanes, memory.device
+        values = memory[: capacity.size(shape, dtype.itemsize)].view(dtype)
+        pages, logits = values.tensor_split([-lanes * shape.vocab_rows])
+        self.keys, self.values = pages.view(
+            2, shape.layers, -1, shape.kv_heads, PAGE, shape.head_size
         )
-    wanted = min(len(prompt_lengths) * group_size, MAX_SLOTS)
-    spare = max(budget - wanted * new_tokens, min(budget // 4, budget - new_tokens), longest)
-    # Rounded up, so that the next batch of prompts seldom needs a new cache and new graphs.
-    prompt_tokens = min(power_of_two(sum(prompt_lengths)), spare)
-    slots = min(wanted, (budget - prompt_tokens) // new_tokens)
-    return Capacity(slots, new_tokens, prompt_tokens, power_of_two(longest))
+        self.logits = logits.view(lanes, -1)
+        slots = 2 * lanes + 1  # each row may have a prompt of its own
+        self.table = torch.zeros(
+            slots, pages_for(capacity.tokens), dtype=torch.int32, device=device
+        )
+        self.rows = torch.zeros(lanes, 5, dtype=torch.int32, device=device)
+        self.lanes = torch.zeros(lanes, 4, dtype=torch.int64, device=device)
+        self.tokens = torch.zeros(lanes, MOST_STEPS, dtype=torch.int64, device=device)
+        self.logprobs = torch.zeros(lanes, MOST_STEPS, device=device)
+        self.pieces = torch.zeros(8 * MAX_LANES, dtype=torch.int32, device=device)
+
+
+def page_bytes(shape: Shape, value_bytes: int) -> int:
+    return PAGE * shape.cache_values_per_token * value_bytes
+
+
+def pages_of_one_row(prompt_tokens: int, cap: int) -> int:
+    return pages_for(prompt_tokens - 1) + pages_for(cap)
 
 
 def power_of_two(count: int) -> int:

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drgrpo.errors import UserError
+from drgrpo.errors import NoRoomError, UserError
 from drgrpo.model import loading
 from drgrpo.model.decoder import Decoder
+from drgrpo.model.packing import upload
 from drgrpo.rollout.backend import compute_dtype, require_kernels
-from drgrpo.rollout.cache import Cache, Capacity, default_budget, plan
+from drgrpo.rollout.cache import MAX_LANES, Cache, Capacity, page_bytes, pages_of_one_row
 from drgrpo.rollout.decoding import Decoding
-from drgrpo.rollout.prefill import runs_within
+from drgrpo.rollout.episode import Episode
+from drgrpo.rollout.memory import GIB, Stretch, memory_bytes
+from drgrpo.rollout.pages import PAGE
 from drgrpo.rollout.sampling import Sampling
-from drgrpo.rollout.scheduler import Ended, Scheduler
 from drgrpo.rollout.step import Step
-from drgrpo_kernels.sampling import row_streams
+
+DEFAULT_MEMORY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class Rollout:
     logprobs: Tensor  # [N, C] fp32, under the tempered softmax before top-k and top-p; then 0
     lengths: Tensor  # [N], EOS included
     finished: Tensor  # [N], whether the row ended with EOS rather than at the cap
+
+    @classmethod
+    def of(cls, rows: Sequence[Episode], columns: int, device: torch.device | str) -> Self:
+        lengths = upload([[len(row.tokens) for row in rows]], device)
+        tokens = upload([row.tokens for row in rows], device)
+        logprobs = upload([row.logprobs for row in rows], device, np.float32)
+        column, last = torch.arange(columns, device=device), lengths[:, None] - 1
+        at = (lengths.cumsum(0) - lengths)[:, None] + column.minimum(last)
+        finished = upload([[row.finished for row in rows]], device, np.bool_)
+        return cls(tokens.take(at), logprobs.take(at).where(column <= last, 0), lengths, finished)
 
 
 class Engine:
@@ -42,10 +55,12 @@ class Engine:
                 card, and the model's on a CPU.
     memory_gib  The most that the KV cache takes. By default, a quarter of the device's memory.
     _decoder    The trainer's own copy of the weights, which it keeps up to date itself.
+    _planned    The memory that a stage has set aside for the cache, and what that is to hold.
 
-    Up to 2,048 rows decode at once, or fewer if the cache is smaller, and the rest take the place
-    of finished ones. A prompt and its completion must fit the cache and the model's context. The
-    cache is kept between calls; a request that outgrows it gets a new one, and new CUDA graphs.
+    Up to 2,048 rows decode at once, or as many as the cache holds, and the rest take the place of
+    finished ones. A row takes pages as it grows, so a high cap costs nothing by itself. A prompt
+    and its completion must fit the cache and the model's context. The cache is kept between calls;
+    a request that outgrows it gets a new one, and new CUDA graphs.
     """
 
     def __init__(
@@ -58,6 +73,7 @@ class Engine:
         dtype: torch.dtype | None = None,
         memory_gib: float | None = None,
         _decoder: Decoder | None = None,
+        _planned: tuple[Stretch, Capacity] | None = None,
     ) -> None:
         if kernels not in ("cute", "torch"):
             raise UserError(f"`kernels` must be 'cute' or 'torch', not {kernels!r}.")
@@ -72,12 +88,12 @@ class Engine:
             require_kernels(shape, self.dtype, self._device)
         self._vocab_size = min(vocab_size or loading.used_vocab_size(model), shape.vocab_rows)
         self._eos_ids = tuple(loading.eos_ids(model) if eos_ids is None else eos_ids)
-        budget = default_budget(self._device) if memory_gib is None else int(memory_gib * 2**30)
-        self._budget = budget // (shape.cache_values_per_token * self.dtype.itemsize)
-        self._decoding: Decoding | None = None
+        size = memory_gib * GIB if memory_gib else memory_bytes(self._device) * DEFAULT_MEMORY_SHARE
+        pages = int(size) // page_bytes(shape, self.dtype.itemsize)
+        self._stretch, self._most = _planned or (None, Capacity(MAX_LANES, pages, 0))
+        self._step: Step | None = None
 
     @torch.inference_mode(False)
-    @torch.no_grad()
     def generate(
         self,
         prompts: list[list[int]],
@@ -90,11 +106,13 @@ class Engine:
         top_p: float = 1.0,
         ignore_eos: bool = False,
         first_row: int = 0,
+        limits: Sequence[int] | None = None,
         on_progress: Callable[[int], None] | None = None,
         on_finished: Callable[[list[int], Rollout], None] | None = None,
     ) -> Rollout:
         """Temperature 0 is greedy, with log-probs at temperature 1. `top_k` applies before
-        `top_p`, and both keep ties. `ignore_eos` runs every row to the cap.
+        `top_p`, and both keep ties. `ignore_eos` runs every row to the cap, or to its own one
+        of `limits`.
 
         A token's randomness depends on the seed, its position and `first_row` plus its row. So the
         same call repeats on the same card, but in another batch bf16 rounding can tip a close draw.
@@ -102,55 +120,76 @@ class Engine:
         `on_progress` gets the number of rows that have just ended. `on_finished` gets their numbers
         and their part of the result on the CPU, while the GPU decodes the others.
         """
-        settings = Sampling(max_new_tokens, float(temperature), top_k, top_p, ignore_eos)
+        settings = Sampling(float(temperature), top_k, top_p, ignore_eos)
+        decoding = self.start(prompts, group_size, max_new_tokens, settings, seed, first_row)
+        count = len(prompts) * group_size
+        limits = [max_new_tokens] * count if limits is None else list(limits)
+        if len(limits) != count or not 1 <= min(limits) <= max(limits) <= max_new_tokens:
+            raise UserError(f"`limits` must be {count} numbers from 1 to {max_new_tokens}.")
+        rows = [
+            row
+            for index, prompt in enumerate(prompts)
+            for row in decoding.add(prompt, limits[index * group_size : (index + 1) * group_size])
+        ]
+        for ended in filter(None, decoding.run()):
+            for row in ended:
+                decoding.release(row)
+            if on_finished:
+                part = Rollout.of(ended, max(len(row.tokens) for row in ended), "cpu")
+                on_finished([row.id - first_row for row in ended], part)
+            if on_progress:
+                on_progress(len(ended))
+        return Rollout.of(rows, max_new_tokens, self._device)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def start(
+        self,
+        prompts: list[list[int]],
+        group_size: int,
+        max_new_tokens: int,
+        settings: Sampling,
+        seed: int = 0,
+        first_row: int = 0,
+    ) -> Decoding:
+        """An empty rollout, with room for these groups to be added."""
         self._check(prompts, group_size, max_new_tokens, seed)
-        sizes = list(map(len, prompts))
-        # The plan, not the cache that happens to be there, decides how rows are batched.
-        planned = plan(sizes, group_size, max_new_tokens, self._budget)
-        decoding = self._reserve(planned)
+        sizes, shape = list(map(len, prompts)), self._decoder.shape
+        # This, not the cache that happens to be there, decides how rows are batched.
+        planned = self._limited(Capacity.wanted(sizes, len(sizes) * group_size, max_new_tokens))
+        if planned.pages < pages_of_one_row(max(sizes), max_new_tokens):
+            raise NoRoomError(
+                f"A prompt of {max(sizes)} tokens with {max_new_tokens} new ones cannot fit: the "
+                f"cache holds {planned.pages * PAGE} tokens. Lower `max_new_tokens`."
+            )
+        # The cache, and the graphs captured on it, stay unless the request outgrows them.
+        known = (
+            self._step.cache.capacity if self._step else self._most if self._stretch else planned
+        )
+        both = self._limited(Capacity(*map(max, planned, known)))
+        memory = self._stretch.take() if self._stretch else None
+        moved = self._step and memory is not None and memory.data_ptr() != self._step.cache.address
+        if self._step is None or both != known or moved:
+            self._step = None  # frees the old cache first
+            if memory is None:
+                size = both.size(shape, self.dtype.itemsize)
+                memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            cache = Cache(shape, both, self.dtype, memory)
+            self._step = Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
         if self._copies:
             self._decoder.load(self._model)
+        return Decoding(self._step, planned, settings, max_new_tokens, seed, first_row)
 
-        count = len(prompts) * group_size
-        streams = row_streams(seed, torch.arange(count) + first_row)
-        tokens = torch.empty(count, max_new_tokens, dtype=torch.int64, device=self._device)
-        logprobs = torch.empty_like(tokens, dtype=torch.float32)
-        lengths = tokens.new_empty(count)
-
-        def report(first: int, ended: Ended) -> None:
-            if on_finished:
-                part = self._tidy(ended.tokens, ended.logprobs, ended.lengths, ignore_eos)
-                on_finished([first + row for row in ended.rows], part)
-            if on_progress:
-                on_progress(len(ended.rows))
-
-        for wave in runs_within(prompts, planned.prompt_tokens):
-            rows = slice(wave.start * group_size, wave.stop * group_size)
-            results = tokens[rows], logprobs[rows], lengths[rows]
-            scheduler = Scheduler(
-                decoding.cache, planned.slots, prompts[wave], streams[rows], *results
-            )
-            decoding.prefill([prompt[:-1] for prompt in prompts[wave]])
-            decoding.decode(scheduler, settings, partial(report, rows.start))
-        return self._tidy(tokens, logprobs, lengths, ignore_eos)
-
-    def _reserve(self, needed: Capacity) -> Decoding:
-        """Keeps the cache, and the graphs captured on it, unless the request outgrows it."""
-        if self._decoding is not None:
-            both = needed.union(self._decoding.cache.capacity)
-            if both == self._decoding.cache.capacity:
-                return self._decoding
-            needed = both if both.tokens <= self._budget else needed
-        self._decoding = None  # frees the old cache first
-        cache = Cache(self._decoder.shape, needed, self.dtype, self._device)
-        self._decoding = Decoding(
-            Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
+    def _limited(self, wanted: Capacity) -> Capacity:
+        return wanted._replace(
+            lanes=min(wanted.lanes, self._most.lanes), pages=min(wanted.pages, self._most.pages)
         )
-        return self._decoding
 
     def _check(self, prompts: list[list[int]], group_size: int, new_tokens: int, seed: int) -> None:
         if len(prompts) == 0 or group_size < 1:
             raise UserError("Give at least one prompt, and a `group_size` of at least 1.")
+        if new_tokens < 1:
+            raise UserError(f"`max_new_tokens` must be at least 1, not {new_tokens}.")
         if not 0 <= seed < 2**63:
             raise UserError(f"`seed` must be from 0 to 2**63 - 1, not {seed}.")
         rows = self._decoder.shape.vocab_rows
@@ -164,12 +203,3 @@ class Engine:
                     f"Prompt {index} has {len(prompt)} tokens, and {new_tokens} more would pass "
                     f"the model's limit of {context}: lower `max_new_tokens`."
                 )
-
-    def _tidy(self, tokens: Tensor, logprobs: Tensor, lengths: Tensor, ignore_eos: bool) -> Rollout:
-        inside = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        final = tokens.gather(1, lengths[:, None] - 1)
-        stop_ids = tokens.new_tensor(() if ignore_eos else self._eos_ids)
-        logprobs = logprobs.where(inside, 0)
-        if not logprobs.isfinite().all():
-            raise UserError("The model's logits are not finite: check its weights for NaN.")
-        return Rollout(tokens.where(inside, final), logprobs, lengths, (final == stop_ids).any(1))

@@ -1,21 +1,40 @@
-"""Computes the prompts' keys and values into the cache, once for each group."""
+"""Computes tokens' keys and values into their pages: prompts, refills and appended tokens alike."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drgrpo.model.attention import packed_attention, uses_flash
 from drgrpo.model.decoder import Decoder
-from drgrpo.model.packing import Packed, pack
-from drgrpo.rollout.cache import PROMPT_SLACK, Cache, power_of_two
+from drgrpo.model.packing import upload
+from drgrpo.rollout.cache import Cache, power_of_two
 from drgrpo.rollout.graphs import Graphs
+from drgrpo.rollout.pages import PAGE, Pages
 from drgrpo.rollout.products import Products
+from drgrpo.rollout.scheduler import Segment
 from drgrpo_kernels.attention import rotate
 
-TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = 4096
+PLAIN_TOKENS_AT_ONCE = 512  # without FlashAttention, every score is held in memory
+KEYS_AT_ONCE = 16_384  # unless one row has more
+ROUND_TOKENS = 256
+
+
+class Chunk(NamedTuple):
+    """T tokens in S segments. Places are as `Pages.places` gives them."""
+
+    tokens: Tensor  # [T], as are the next two
+    positions: Tensor
+    places: Tensor
+    key_places: Tensor  # segment after segment, all that it attends to
+    query_bounds: Tensor  # [S + 1], as is the next
+    key_bounds: Tensor
+    query_lengths: list[int]
+    key_lengths: list[int]
 
 
 class Prefill:
@@ -24,62 +43,87 @@ class Prefill:
     ) -> None:
         self._decoder, self._products, self._cache = decoder, products, cache
         self._graphs = graphs if uses_flash(cache.keys) else None
-        self._inputs: dict[tuple[int, ...], tuple[Packed, Tensor]] = {}
+        keys = max(KEYS_AT_ONCE, cache.capacity.tokens)
+        self._inputs = cache.rows.new_empty(8 * TOKENS_AT_ONCE + keys)
 
-    def __call__(self, prompts: list[list[int]]) -> None:
-        """Lays the prompts end to end from the start of the cache."""
-        start, device = 0, self._cache.keys.device
-        for run in runs_within(prompts, TOKENS_AT_ONCE):
-            batch = prompts[run] if self._graphs is None else _rounded_up(prompts[run])
-            packed = pack(batch, [[]] * len(batch), device)
-            places = torch.arange(start, start + len(packed.tokens), device=device)
-            if self._graphs is None:
-                self._compute(packed, places)
+    def __call__(self, segments: list[Segment], pages: Pages) -> None:
+        """A prompt must come before the rows that attend to it."""
+        for part in _chunks(segments, TOKENS_AT_ONCE if self._graphs else PLAIN_TOKENS_AT_ONCE):
+            columns = [*zip(*(_describe(segment, pages) for segment in part), strict=True)]
+            lengths = [[*map(len, column)] for column in (columns[0], columns[3])]
+            arrays = [*map(np.concatenate, columns), *(np.cumsum([0, *each]) for each in lengths)]
+            if self._graphs:
+                arrays, lengths = _rounded_up(arrays, lengths)
+            sizes = [*map(len, arrays)]
+            inputs = self._inputs[: sum(sizes)]
+            inputs.copy_(upload(arrays, inputs.device, np.int32))
+            work = partial(self._compute, Chunk(*inputs.split(sizes), *lengths))  # type: ignore[call-arg]
+            if self._graphs:  # launched one by one, its kernels would keep the GPU waiting
+                self._graphs.run((*sizes, *lengths[0], *lengths[1]), work)
             else:
-                self._replay(self._graphs, packed, places)
-            start += sum(map(len, prompts[run]))
+                work()
 
-    def _compute(self, packed: Packed, places: Tensor) -> None:
+    def _compute(self, chunk: Chunk) -> None:
         decoder, cache, shape = self._decoder, self._cache, self._decoder.shape
-        x, rope = decoder.embedding[packed.tokens], decoder.rope(packed.positions)
-        caches = zip(cache.prompt_keys, cache.prompt_values, strict=True)
-        for layer, (keys, values) in zip(decoder.layers, caches, strict=True):
+        x, rope = decoder.embedding[chunk.tokens], decoder.rope(chunk.positions)
+        head = torch.arange(shape.kv_heads, device=x.device)
+        own, seen = (
+            ((places // PAGE * shape.kv_heads)[:, None] + head) * PAGE + (places % PAGE)[:, None]
+            for places in (chunk.places, chunk.key_places)
+        )
+        for layer, *stored in zip(decoder.layers, cache.keys, cache.values, strict=True):
             qkv = layer.normalise_heads(self._products.before_attention(x, layer))
-            heads = qkv.unflatten(1, (-1, shape.head_size))
-            turning, v = heads.tensor_split([-shape.kv_heads], 1)
+            turning, v = qkv.unflatten(1, (-1, shape.head_size)).tensor_split([-shape.kv_heads], 1)
             q, k = rotate(turning, rope).to(x.dtype).tensor_split([shape.query_heads], 1)
-            keys.index_copy_(1, places, k.transpose(0, 1))
-            values.index_copy_(1, places, v.transpose(0, 1))
+            keys, values = (each.view(-1, shape.head_size) for each in stored)
+            keys[own], values[own] = k, v
             if layer is not decoder.layers[-1]:
-                attended = packed_attention(q, k, v, packed).flatten(1)
+                attended = packed_attention(q, keys[seen], values[seen], chunk).flatten(1)
                 x = self._products.after_attention(x, attended, layer)
 
-    def _replay(self, graphs: Graphs, packed: Packed, places: Tensor) -> None:
-        """Launched one by one, these kernels would keep the GPU waiting for the host."""
-        # FlashAttention uses the lengths only for their maximum, which may be too high.
-        longest = [power_of_two(max(PROMPT_SLACK, *packed.query_lengths))]
-        key = len(places), len(packed.query_lengths), *longest
-        first_use = replace(packed, query_lengths=longest, key_lengths=longest), places
-        static, static_places = self._inputs.setdefault(key, first_use)
-        for name in ("tokens", "positions", "query_bounds", "key_bounds"):
-            getattr(static, name).copy_(getattr(packed, name))
-        static_places.copy_(places)
-        graphs.run(key, partial(self._compute, static, static_places))
+
+def _chunks(segments: list[Segment], most_tokens: int) -> Iterator[list[Segment]]:
+    """A segment that does not fit is cut, and its rest attends to the start through the cache."""
+    part: list[Segment] = []
+    tokens = keys = 0
+    for segment in segments:
+        while len(segment.tokens):
+            taken = segment.tokens[: most_tokens - tokens]
+            seen = segment.prompt_length + segment.start + len(taken)
+            if part and (tokens == most_tokens or keys + seen > KEYS_AT_ONCE):
+                yield part
+                part, tokens, keys = [], 0, 0
+                continue
+            part.append(segment._replace(tokens=taken))
+            tokens, keys, done = tokens + len(taken), keys + seen, len(taken)
+            segment = segment._replace(tokens=segment.tokens[done:], start=segment.start + done)
+    if part:
+        yield part
 
 
-def _rounded_up(prompts: list[list[int]]) -> list[list[int]]:
-    """Adds a filler prompt and empty ones, so that batches of similar size share a graph."""
-    filler = [0] * (-sum(map(len, prompts)) % PROMPT_SLACK)
-    return [*prompts, filler, *[[]] * (-len(prompts) % 8)]
+def _describe(segment: Segment, pages: Pages) -> tuple[np.ndarray, ...]:
+    """Its part of a chunk's first four fields."""
+    own = np.arange(segment.start + len(segment.tokens))
+    seen = places = pages.places(segment.slot, own)
+    if segment.prompt_length:
+        prompt = pages.places(segment.prompt_slot, np.arange(segment.prompt_length))
+        seen = np.concatenate([prompt, places])
+    new = slice(segment.start, None)
+    return segment.tokens, segment.prompt_length + own[new], places[new], seen
 
 
-def runs_within(prompts: list[list[int]], tokens: int) -> Iterator[slice]:
-    """Cuts the prompts into runs of at most `tokens` tokens, or of one longer prompt."""
-    start = total = 0
-    for index, prompt in enumerate(prompts):
-        if total and total + len(prompt) > tokens:
-            yield slice(start, index)
-            start, total = index, 0
-        total += len(prompt)
-    if total:
-        yield slice(start, len(prompts))
+def _rounded_up(
+    arrays: list[np.ndarray], lengths: list[list[int]]
+) -> tuple[list[np.ndarray], list[list[int]]]:
+    """So that similar chunks share a graph. The added tokens belong to no segment."""
+    tokens = len(arrays[0]) + -len(arrays[0]) % ROUND_TOKENS
+    keys = power_of_two(max(tokens, len(arrays[3])))
+    bounds = 1 + max(8, power_of_two(len(lengths[0])))
+    arrays = [
+        np.concatenate([array, np.full(size - len(array), array[-1] if index > 3 else 0)])
+        for index, (array, size) in enumerate(
+            zip(arrays, (tokens, tokens, tokens, keys, bounds, bounds), strict=True)
+        )
+    ]
+    # FlashAttention uses the lengths only for their maximum, which may be too high.
+    return arrays, [[power_of_two(max(ROUND_TOKENS, *lengths[0]))], [keys]]

@@ -11,15 +11,12 @@ from drgrpo.errors import UserError
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int
-    temperature: float
-    top_k: int | None
-    top_p: float
-    ignore_eos: bool
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise UserError(f"`max_new_tokens` must be at least 1, not {self.max_new_tokens}.")
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"`temperature` must be 0 (greedy) or more, not {self.temperature}.")
         if self.top_k is not None and self.top_k < 1:

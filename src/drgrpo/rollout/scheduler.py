@@ -1,105 +1,152 @@
-"""Decides which rows decode: retires finished ones, admits waiting ones, keeps live ones first."""
+"""Decides which rows have pages and decode. It runs on the host alone.
 
+Rows are served in the order of their ids. When pages run out the newest gives its own back, and is
+filled in again later. Nothing here depends on the clock, so a rollout repeats bit for bit.
+"""
+
+import heapq
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from drgrpo.rollout.cache import Cache
-from drgrpo_kernels.attention import LAST, PROMPT_LENGTH, PROMPT_START, SLOT
-from drgrpo_kernels.sampling import LIVE, STREAM, TOKEN
+from drgrpo.rollout.episode import Episode
+from drgrpo.rollout.pages import NO_SLOT, PAGE, Pages, pages_for
 
-FREE = -1
+HEADROOM = 2 * PAGE  # tokens that each row must be able to grow by, before another is admitted
+NO_TURN = -1
 
 
-class Ended(NamedTuple):
-    """Rows that have just finished, on the CPU."""
+class Segment(NamedTuple):
+    """Tokens to compute into a slot from `start` on. They also attend to a prompt's slot."""
 
-    rows: list[int]
-    tokens: Tensor
-    logprobs: Tensor
-    lengths: Tensor
+    tokens: np.ndarray
+    slot: int
+    start: int = 0
+    prompt_slot: int = NO_SLOT
+    prompt_length: int = 0
 
 
 class Scheduler:
-    """Runs the groups of prompts that are already in the cache.
+    """The device runs ahead of what the host has read, so a row may have stopped unseen.
 
-    A lane is a place in the batch, and a slot a place in the cache. Lanes are reordered so that
-    the live ones come first; each carries its slot along, so no keys or values ever move.
+    `running` rows have a lane. The others with pages have paused, or wait to go on.
     """
 
-    def __init__(
-        self,
-        cache: Cache,
-        slots: int,
-        prompts: list[list[int]],
-        streams: Tensor,
-        tokens: Tensor,
-        logprobs: Tensor,
-        lengths: Tensor,
-    ) -> None:
-        """Fills `tokens`, `logprobs` and `lengths`, which have one row for each of `streams`.
-
-        Uses the cache's first `slots` slots.
-        """
-        self._cache, self._results = cache, (tokens, logprobs, lengths)
-        group_size = len(streams) // len(prompts)
-        # A prompt's last token is the first input of each row, so one step draws every token.
-        shared = np.array([len(prompt) - 1 for prompt in prompts])
-        self._new_rows = np.zeros((len(streams), 5), np.int32)
-        self._new_rows[:, PROMPT_START] = np.repeat(shared.cumsum() - shared, group_size)
-        self._new_rows[:, PROMPT_LENGTH] = np.repeat(shared, group_size)
-        self._new_lanes = np.ones((len(streams), 3), np.int64)
-        self._new_lanes[:, TOKEN] = np.repeat([prompt[-1] for prompt in prompts], group_size)
-        self._new_lanes[:, STREAM] = streams.numpy()
+    def __init__(self, pages: Pages, lanes: int, cap: int) -> None:
+        self.pages, self._lanes, self._cap = pages, lanes, cap
+        self.running = np.zeros(0, np.int64)  # slots, in the order of their rows' ids
+        self.waiting: list[tuple[int, Episode]] = []  # a heap
+        self.resident: dict[int, Episode] = {}  # by slot
+        # By slot: its tokens that were read, and those it has after all queued steps if it lives.
+        self.ids, self.prompt_lengths, self.read, self.ahead = np.zeros((4, len(pages.table)), int)
+        self.turns = np.full(len(pages.table), NO_TURN)  # tells a slot's use from its earlier ones
         self._admitted = 0
+        # What was read of running rows, where their keys are.
+        self.tokens = np.empty((pages.free + 1) * PAGE, np.int64)
+        self.logprobs = np.empty(len(self.tokens), np.float32)
 
-        self.slots = slots
-        self._owners = np.full(slots, FREE)
-        rows = np.zeros((slots, 5), np.int32)
-        rows[:, SLOT] = np.arange(slots)
-        self._refill(rows, np.zeros((slots, 3), np.int64))
+    def queue(self, row: Episode) -> None:
+        heapq.heappush(self.waiting, (row.id, row))
 
-    @property
-    def live(self) -> int:
-        return int((self._owners != FREE).sum())
+    def admit(self, may_evict: bool) -> tuple[list[Episode], list[Segment]]:
+        """Gives waiting rows pages and a lane. The segments must be computed before they decode."""
+        wanted = np.minimum(self.ahead[self.running] + HEADROOM, self._cap)
+        claimed = int(self.pages.missing(self.running, wanted).sum())
+        rows: list[Episode] = []
+        segments: list[Segment] = []
+        while self.waiting and len(self.running) + len(rows) < self._lanes:
+            row = self.waiting[0][1]
+            needed = self._needs(row)
+            if claimed + needed <= self.pages.free and (
+                row.slot or len(self.resident) < self._lanes
+            ):
+                claimed += needed
+                rows.append(heapq.heappop(self.waiting)[1])
+                segments += self._house(row)
+            elif may_evict and not (rows or len(self.running)):
+                self._evict_newest()
+            else:
+                break
+        if rows:
+            self._start(rows, segments)
+        return rows, segments
 
-    @property
-    def waiting(self) -> int:
-        return len(self._new_rows) - self._admitted
+    def make_room(self, steps: int, may_evict: bool) -> bool:
+        """Takes the pages for this many more steps of the running rows, if it can."""
+        while True:
+            wanted = np.minimum(self.ahead[self.running] + steps, self._cap)
+            if self.pages.missing(self.running, wanted).sum() <= self.pages.free:
+                self.pages.grow(self.running, wanted)
+                self.ahead[self.running] = wanted
+                return True
+            if not may_evict:
+                return False
+            self._evict_newest()
 
-    def regroup(self) -> Ended | None:
-        """Waits for the device, and returns the rows that have finished since the last call."""
-        lanes, ended = self._cache.lanes[: self.slots].cpu().numpy(), None
-        done = (lanes[:, LIVE] == 0) & (self._owners != FREE)
-        if done.any():
-            rows = self._cache.rows[: self.slots].cpu().numpy()
-            ended = self._retire(self._owners[done], rows[done])
-            self._owners[done] = FREE
-            self._refill(rows, lanes)
-        return ended
+    def drop_spent(self) -> None:
+        """Takes the lanes of rows that have paused, or will have once the queued steps are done."""
+        slots = self.running
+        self.running = slots[(self.turns[slots] != NO_TURN) & (self.ahead[slots] < self._cap)]
 
-    def _retire(self, owners: np.ndarray, rows: np.ndarray) -> Ended:
-        tokens, logprobs, lengths = self._results
-        columns = np.stack([owners, rows[:, SLOT], rows[:, LAST] + 1])
-        owner, slot, length = torch.from_numpy(columns).to(tokens.device)
-        found = [
-            each[slot, : tokens.shape[1]] for each in (self._cache.tokens, self._cache.logprobs)
-        ]
-        tokens[owner], logprobs[owner], lengths[owner] = *found, length
-        return Ended(owners.tolist(), found[0].cpu(), found[1].cpu(), torch.from_numpy(columns[2]))
+    def pause(self, slot: int) -> Episode:
+        """Hands a running row what was read of it. Its pages stay."""
+        row, end = self.resident[slot], int(self.read[slot])
+        places = self.pages.places(slot, np.arange(len(row.tokens), end))
+        row.append(self.tokens[places], self.logprobs[places], sampled=True)
+        # A stopped lane goes on writing over its last input.
+        row.cached, self.turns[slot] = max(end - 1, 0), NO_TURN
+        return row
 
-    def _refill(self, rows: np.ndarray, lanes: np.ndarray) -> None:
-        free = np.flatnonzero(self._owners == FREE)[: self.waiting]
-        new = self._admitted + np.arange(len(free))
-        self._admitted += len(free)
-        self._new_rows[new, SLOT] = rows[free, SLOT]
-        rows[free], lanes[free], self._owners[free] = self._new_rows[new], self._new_lanes[new], new
+    def release(self, row: Episode) -> None:
+        """Frees the pages of a row that is not running."""
+        if row.slot:
+            self.pages.close(self.resident.pop(row.slot).slot)
+            row.slot, row.cached, group = NO_SLOT, 0, row.group
+            group.members -= 1
+            if not group.members:
+                self.pages.close(group.slot)
+                group.slot = NO_SLOT
 
-        # In order of request, so that a group's rows are neighbours and share their prompt's reads.
-        order = np.lexsort((self._owners, self._owners == FREE))
-        self._owners, rows, lanes = self._owners[order], rows[order], lanes[order]
-        self._cache.rows[: self.slots].copy_(torch.from_numpy(rows))
-        self._cache.lanes[: self.slots].copy_(torch.from_numpy(lanes))
-        self.fewest_tokens = int(rows[: self.live, LAST].min()) if self.live else 0
+    def _needs(self, row: Episode) -> int:
+        own = pages_for(min(len(row.tokens) + HEADROOM, self._cap))
+        own = max(own - self.pages.held(row.slot), 0) if row.slot else own
+        return own if row.group.slot else own + pages_for(len(row.group.prompt) - 1)
+
+    def _house(self, row: Episode) -> list[Segment]:
+        group, segments = row.group, []
+        if not group.slot:
+            group.slot = self.pages.open()
+            segments.append(Segment(np.array(group.prompt[:-1], np.int64), group.slot))
+        if not row.slot:
+            row.slot = self.pages.open()
+            self.resident[row.slot] = row
+            group.members += 1
+        if row.cached < len(row.tokens):
+            inputs = np.concatenate([group.prompt[-1:], row.tokens[:-1]])[row.cached :]
+            segments.append(
+                Segment(inputs, row.slot, row.cached, group.slot, len(group.prompt) - 1)
+            )
+        return segments
+
+    def _start(self, rows: list[Episode], segments: list[Segment]) -> None:
+        ends = [(each.slot, each.start + len(each.tokens)) for each in segments]
+        self.pages.grow(*np.array(ends, np.int64).reshape(-1, 2).T)
+        facts = [(row.slot, row.id, len(row.group.prompt) - 1, len(row.tokens)) for row in rows]
+        slots, ids, prompts, lengths = np.array(facts).T
+        self.ids[slots], self.prompt_lengths[slots] = ids, prompts
+        self.read[slots] = self.ahead[slots] = lengths
+        self.turns[slots] = self._admitted + np.arange(len(rows))
+        self._admitted += len(rows)
+        # A group's rows are then neighbours, and share the reads of their prompt.
+        slots = np.concatenate([self.running, slots])
+        self.running = slots[self.ids[slots].argsort()]
+
+    def _evict_newest(self) -> None:
+        """A row without a lane goes first. All that the device has drawn must have been read."""
+        if len(self.resident) > len(self.running):
+            idle = (row for slot, row in self.resident.items() if self.turns[slot] == NO_TURN)
+            self.release(max(idle, key=lambda row: row.id))
+        else:
+            row, self.running = self.pause(int(self.running[-1])), self.running[:-1]
+            self.release(row)
+            self.queue(row)

@@ -15,16 +15,17 @@ from drgrpo.data.prompts import encode_prompts
 from drgrpo.episodes.episode import Episode
 from drgrpo.episodes.task import Draw, Task
 from drgrpo.errors import UserError
-from drgrpo.model.loading import default_device, eos_ids, load_tokenizer
+from drgrpo.model.loading import default_device, eos_ids, load_architecture, load_tokenizer
 from drgrpo.records.migrate import Started
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.train.faults import memory_explained
 from drgrpo.train.metrics import mixed_groups, summarise
 from drgrpo.train.order import Order
-from drgrpo.train.setup import engine_and_updater, start_weights
 from drgrpo.train.stopping import Stops
 from drgrpo.update.extremes import keep_extremes
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Demand, plan_memory
+from drgrpo.update.start import engine_and_updater, start_weights
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,16 @@ class Trainer:
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
         self.prompts = encode_prompts(problems, self.tokenizer, config.prompt)
         objective = Objective(config.update, passed.loss, passed.advantage)
+        held_out = encode_prompts(validation, self.tokenizer, config.prompt) if validation else []
+        demand = Demand.of_training(config, max(map(len, self.prompts + held_out)), len(validation))
+        architecture = load_architecture(config.model, config.model_revision)
+        plan = plan_memory(architecture, demand, default_device())
         self.weights = start_weights(config, default_device())
         self.model = self.weights.model
         self.engine, self.updater = engine_and_updater(
             self.weights,
             objective,
+            plan,
             min(len(self.tokenizer), self.weights.policy.shape.vocab_rows),
             config.rollout.temperature,
             eos_ids=eos_ids(self.model, self.tokenizer),

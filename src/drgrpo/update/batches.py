@@ -12,6 +12,7 @@ from torch import Tensor
 
 from drgrpo.model.packing import Packed, pack, upload
 from drgrpo.rollout import Rollout
+from drgrpo.update.plan import Passes
 
 
 @dataclass
@@ -19,6 +20,7 @@ class MicroBatch:
     prompts: list[list[int]]
     completions: list[list[np.ndarray]]  # of each prompt
     starts: list[int]  # of each completion, in a flattened [N, C] table of the rollout's tokens
+    recompute: bool  # it is too long to keep its activations
     device: torch.device
 
     @cached_property
@@ -34,7 +36,10 @@ class MicroBatch:
 
 
 def fill(
-    rows: Iterable[int], lengths: Sequence[int], prompt_lengths: Sequence[int], budget: int
+    rows: Iterable[int],
+    lengths: Sequence[float],
+    prompt_lengths: Sequence[int],
+    budget: int,
 ) -> Iterator[list[int]]:
     """Deals rows, in order, into lists of at most `budget` tokens.
 
@@ -43,7 +48,7 @@ def fill(
     """
     group_size = len(lengths) // len(prompt_lengths)
     batch: list[int] = []
-    used = 0
+    used = 0.0
     for row in rows:
         alone = prompt_lengths[row // group_size] + lengths[row]
         shares_prompt = batch and batch[-1] // group_size == row // group_size
@@ -57,7 +62,7 @@ def fill(
 
 
 def fill_evenly(
-    rows: Sequence[int], lengths: Sequence[int], prompt_lengths: Sequence[int], budget: int
+    rows: Sequence[int], lengths: Sequence[float], prompt_lengths: Sequence[int], budget: int
 ) -> list[list[int]]:
     """As few lists as `fill` makes, under the smallest budget that allows, so none is tiny."""
 
@@ -65,25 +70,29 @@ def fill_evenly(
         return list(fill(rows, lengths, prompt_lengths, tokens))
 
     fewest = len(filled(budget))
-    least = sum(lengths[row] for row in rows) // max(fewest, 1)  # which shortens the search
+    least = int(sum(lengths[row] for row in rows)) // max(fewest, 1)  # which shortens the search
     return filled(
         bisect_left(range(budget), True, min(least, budget), key=lambda n: len(filled(n)) <= fewest)
     )
 
 
 def micro_batches(
-    prompts: Sequence[list[int]], rollout: Rollout, groups: Sequence[int], budget: int
+    prompts: Sequence[list[int]], rollout: Rollout, groups: Sequence[int], passes: Passes
 ) -> list[MicroBatch]:
     """Deals out the rows of `groups`. This waits for the GPU, so that the passes never do."""
-    tokens, lengths = rollout.tokens.cpu().numpy(), rollout.lengths.tolist()
-    group_size, cap = len(lengths) // len(prompts), tokens.shape[1]
+    lengths, sizes = rollout.lengths.tolist(), [len(prompt) for prompt in prompts]
+    tokens = rollout.tokens[:, : max(lengths)].cpu().numpy()
+    group_size, cap = len(lengths) // len(prompts), rollout.tokens.shape[1]
+    costs = [n + passes.key_share * sizes[row // group_size] for row, n in enumerate(lengths)]
     rows = [group * group_size + member for group in groups for member in range(group_size)]
     batches = []
-    for part in fill_evenly(rows, lengths, [len(prompt) for prompt in prompts], budget):
+    for part in fill_evenly(rows, costs, sizes, passes.tokens):
         completions = {
             group: [tokens[row, : lengths[row]] for row in members]
             for group, members in groupby(part, lambda row: row // group_size)
         }
         texts = [prompts[group] for group in completions], list(completions.values())
-        batches.append(MicroBatch(*texts, [row * cap for row in part], rollout.tokens.device))
+        cost = sum(costs[row] for row in part) + sum(sizes[group] for group in completions)
+        starts, recompute = [row * cap for row in part], cost > passes.kept_tokens
+        batches.append(MicroBatch(*texts, starts, recompute, rollout.tokens.device))
     return batches

@@ -12,7 +12,7 @@ from torch import Tensor
 from drgrpo import objective, ranks
 from drgrpo.config.update import UpdateConfig
 from drgrpo.errors import UserError
-from drgrpo.rewards.loading import FAILURES, describe_error, load_function
+from drgrpo.rewards.loading import FAILURES, describe_error, load_function, users_folder
 
 Function = Callable[..., Tensor]
 LOSSES: dict[str, Function] = {
@@ -82,7 +82,8 @@ class Objective:
 def call(kind: str, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """Names the function if it fails."""
     try:
-        return function(*arguments, **named)
+        with users_folder():
+            return function(*arguments, **named)
     except torch.OutOfMemoryError:
         raise
     except FAILURES as error:

@@ -4,7 +4,7 @@ AutogradPass is the plain form, for a CPU and for kernels=torch. FusedPass is th
 on hand-written layers.
 """
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.packing import Packed
 from drgrpo.update.layers import Layers
-from drgrpo.update.replay import Replay
 from drgrpo.update.weights import Weights
 
 
@@ -40,14 +39,10 @@ class AutogradPass:
 
 class FusedPass:
     def __init__(
-        self,
-        layers: Callable[[Decoder, Packed, Weights | None], Layers | Replay],
-        decoder: Decoder,
-        packed: Packed,
-        weights: Weights | None = None,
+        self, ops: Any, decoder: Decoder, packed: Packed, weights: Weights | None = None
     ) -> None:
         self._embedding, self._packed, self._weights = decoder.embedding, packed, weights
-        self._layers = layers(decoder, packed, weights)
+        self._layers = Layers(ops, decoder, packed, weights)
         self.hidden = self._layers.forward().index_select(0, packed.predictors)
 
     def add_product(self, weight: Tensor, d_out: Tensor, x: Tensor) -> None:

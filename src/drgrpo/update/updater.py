@@ -7,7 +7,8 @@ then carry those slopes back through the model, so their size changes nothing.
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,12 +21,12 @@ from drgrpo.model.decoder import Decoder
 from drgrpo.objective import k3_divergence
 from drgrpo.rollout import Rollout
 from drgrpo.rollout.backend import naming_the_fallback, training_sizes
+from drgrpo.rollout.memory import Stretch
 from drgrpo.update.batches import MicroBatch, micro_batches
-from drgrpo.update.budget import gpu_bytes, micro_batch_budget
 from drgrpo.update.head import Head, Scored
 from drgrpo.update.losses import Objective
 from drgrpo.update.passes import AutogradPass, FusedPass, Pass
-from drgrpo.update.replay import Replays
+from drgrpo.update.plan import Passes
 from drgrpo.update.weights import Weights
 from drgrpo_kernels.training import reference
 from drgrpo_kernels.training.check import checked_ops
@@ -52,32 +53,27 @@ class Updater:
         vocab_size: int,
         temperature: float,
         fused: bool,
+        passes: Passes,
     ) -> None:
         self.weights, self.objective = weights, objective
         config = self.config = objective.config
-        policy, shape = weights.policy, weights.policy.shape
         self.optimizer = torch.optim.AdamW(
             weights.trained.values(), config.learning_rate, config.betas, weight_decay=0, fused=True
         )
-        parameters = sum(weight.numel() for weight in policy.parameters())
-        self.micro_batch_tokens, policy.recompute, chunk_tokens, replayed = micro_batch_budget(
-            config, shape, parameters, policy.head.itemsize, gpu_bytes(policy.device), fused
-        )
+        self._passes, self.micro_batch_tokens = passes, passes.tokens
         ops = reference
         if fused:
             with naming_the_fallback():
-                ops = checked_ops(*training_sizes(shape))
-        self.head = Head(ops, vocab_size, temperature, chunk_tokens)
-        self.forward: Callable[..., Pass] = (
-            partial(FusedPass, Replays(ops, policy, replayed)) if fused else AutogradPass
-        )
+                ops = checked_ops(*training_sizes(weights.policy.shape))
+        self.head = Head(ops, vocab_size, temperature, passes.chunk_tokens)
+        self.forward: Callable[..., Pass] = partial(FusedPass, ops) if fused else AutogradPass
+        self._stretch: Stretch | None = None
 
-    def schedule(self, step: int, steps: int) -> None:
-        """Sets the learning rate for a step, counted from 1."""
-        config = self.config
-        falling = 1 - (step - 1) / steps if config.schedule == "linear" else 1
-        rising = min(1, step / (config.warmup_steps + 1))
-        self.optimizer.param_groups[0]["lr"] = config.learning_rate * falling * rising
+    def take_turns(self, size: int) -> Stretch:
+        """From now on the gradient exists only during `step`, in the memory that this returns."""
+        self.weights.gradient.untyped_storage().resize_(0)
+        self._stretch = Stretch(size, self.weights.gradient.device)
+        return self._stretch
 
     @torch.no_grad()
     def step(
@@ -94,7 +90,35 @@ class Updater:
             self._find_slopes(tables, part, tables.old)
             if config.kl:
                 tables.shares[part] = self.objective.shares(tables.mask[part])
-        minibatches = self._plan(prompts, rollout, tables)
+        with self._its_turn():
+            metrics = self._learn(prompts, rollout, tables, rows)
+        return metrics | {"seconds_update": self._clock() - started - metrics["seconds_scoring"]}
+
+    @contextmanager
+    def _its_turn(self) -> Iterator[None]:
+        if self._stretch is None:
+            yield
+            return
+        for each in self.weights.trained.values():
+            if not self.optimizer.state[each]:  # Adam would make these in the borrowed memory
+                moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state[each] = {
+                    "step": each.new_zeros((), dtype=torch.float32),
+                    **moments,
+                }
+        gradient = self.weights.gradient
+        with self._stretch.lent():
+            gradient.untyped_storage().resize_(gradient.nbytes)
+            try:
+                yield
+            finally:
+                gradient.untyped_storage().resize_(0)
+
+    def _learn(
+        self, prompts: Sequence[list[int]], rollout: Rollout, tables: Tables, rows: list[Tensor]
+    ) -> dict[str, float]:
+        """`rows` are those of each minibatch."""
+        config, minibatches = self.config, self._plan(prompts, rollout, tables)
         weight = self._entropy_weight(tables)
 
         scoring_started = self._clock()
@@ -121,7 +145,6 @@ class Updater:
         return self._measure(seen, tables) | {
             "gradient_norm": statistics.fmean(norms),
             "seconds_scoring": scoring,
-            "seconds_update": self._clock() - started - scoring,
         }
 
     def _tables(self, rollout: Rollout, rewards: Tensor) -> Tables:
@@ -160,7 +183,7 @@ class Updater:
                 prompts,
                 rollout,
                 [group for group in groups if group % config.minibatches == number],
-                self.micro_batch_tokens,
+                self._passes,
             )
             for number in range(config.minibatches)
         ]
@@ -191,6 +214,7 @@ class Updater:
 
         plain = not config.kl and config.importance_cap is None
         slopes = tables.slopes.take(batch.places) if plain else with_token_terms
+        policy.recompute = batch.recompute
         done = self.forward(policy, batch.packed, self.weights)
         scored = self.head.backward(done, policy.head, batch.packed.targets, slopes, -bonus)
         if first:

@@ -7,20 +7,21 @@ import torch
 from drgrpo.config import Config
 from drgrpo.config.update import UpdateConfig
 from drgrpo.model.adapter import ADAPTER_CONFIG, read_adapter
+from drgrpo.model.decoder import Decoder
 from drgrpo.model.files import ModelFiles
 from drgrpo.model.loading import load_architecture, load_model
 from drgrpo.rollout import Engine
-from drgrpo.rollout.backend import compute_dtype
-from drgrpo.update.budget import require_room
+from drgrpo.rollout.backend import compute_dtype, require_kernels
+from drgrpo.rollout.memory import Stretch
 from drgrpo.update.lora import LoraWeights
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Plan
 from drgrpo.update.updater import Updater
 from drgrpo.update.weights import FullWeights, Weights
 
 
 def start_weights(config: Config, device: torch.device) -> Weights:
     source = config.model, config.model_revision
-    require_room(config.update, load_architecture(*source), device)
     if not config.update.lora_rank:
         return weights_of(load_model(*source, device=device), config.update, device)
     files = ModelFiles(*source)
@@ -42,11 +43,29 @@ def weights_of(model: Any, update: UpdateConfig, device: torch.device, seed: int
 
 
 def engine_and_updater(
-    weights: Weights, objective: Objective, vocab_size: int, temperature: float, **engine: Any
+    weights: Weights,
+    objective: Objective,
+    plan: Plan,
+    vocab_size: int,
+    temperature: float,
+    **engine: Any,
 ) -> tuple[Engine, Updater]:
     """`engine` holds further arguments of Engine."""
+    policy = weights.policy
     fused = weights.gradient.is_cuda and engine.get("kernels", "cute") == "cute"
-    return (
-        Engine(weights.model, vocab_size=vocab_size, _decoder=weights.policy, **engine),
-        Updater(weights, objective, vocab_size, temperature, fused),
-    )
+    if fused:  # while there is still room for their check
+        require_kernels(policy.shape, policy.head.dtype, policy.device)
+    updater = Updater(weights, objective, vocab_size, temperature, fused, plan.passes)
+    engine |= {"_decoder": policy, "_planned": (updater.take_turns(plan.stretch), plan.cache)}
+    return Engine(weights.model, vocab_size=vocab_size, **engine), updater
+
+
+def engine_alone(
+    model: Any, plan: Plan, device: torch.device, **engine: Any
+) -> tuple[Engine, Decoder]:
+    """`model` may stay on the CPU. The decoder holds the engine's weights, and can load others."""
+    decoder = Decoder(model, compute_dtype(device), device)
+    if device.type == "cuda" and engine.get("kernels", "cute") == "cute":
+        require_kernels(decoder.shape, decoder.head.dtype, device)
+    planned = Stretch(plan.stretch, device), plan.cache
+    return Engine(model, _decoder=decoder, _planned=planned, **engine), decoder
