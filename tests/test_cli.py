@@ -91,3 +91,12 @@ def test_fit_leaves_a_run_that_the_commands_and_wandb_know(
     table = max(logged.parent.rglob("samples*.table.json"), key=lambda file: file.stat().st_size)
     assert "Name a wading bird." in table.read_text()
     assert table.name.encode() in logged.read_bytes()
+
+
+def test_publish_uploads_what_is_asked_for(drgrpo, run, monkeypatch):
+    asked = []
+    monkeypatch.setattr("drgrpo.stages.publish.upload", lambda _, it: asked.append(it) or [])
+    for words in ([], ["wandb.upload=[weights]"], ["wandb.upload=null"], ["wandb.upload=[]"]):
+        assert drgrpo("publish", "made-up", *words) == 0
+    assert asked == [None, ["weights"], None, []]
+    assert "no setting but wandb.upload" in drgrpo("publish", "made-up", "steps=1")

@@ -8,11 +8,12 @@ import typer
 import yaml
 
 from drgrpo.config import Config
-from drgrpo.config.load import build_config, flatten, from_arguments
+from drgrpo.config.load import as_given, build_config, flatten, from_arguments
 from drgrpo.config.printing import explained
 from drgrpo.config.schema import RESULTS
 from drgrpo.errors import UserError
 from drgrpo.records.provenance import VERSION
+from drgrpo.records.stored import Stored, read_stored
 from drgrpo.stages.handover import run_snakemake
 from drgrpo.stages.logs import in_one_line, logging_to
 from drgrpo.stages.runs import COLUMNS, clean, find_run, list_runs
@@ -179,13 +180,18 @@ def audit(run: RunName) -> None:
 
 
 @app.command()
-def publish(run: RunName) -> None:
-    """Upload a run that was made offline to W&B."""
+def publish(run: RunName, settings: Settings = None) -> None:
+    """Upload what W&B lacks of a run, and what wandb.upload=... asks for."""
     from drgrpo.stages.publish import publish
 
     folder = find_run(run)
+    given = as_given(from_arguments(settings or ()))
+    if given.keys() - {"wandb.upload"}:
+        raise UserError("publish takes no setting but wandb.upload")
+    stored = read_stored(folder) or Stored()
+    asked = build_config(stored.values | given).wandb.upload
     with logging_to(folder / "logs" / "publish.log"):
-        print("Uploaded:", ", ".join(publish(folder)) or "nothing new")
+        print("Uploaded:", ", ".join(publish(folder, asked)) or "nothing new")
 
 
 @app.command()

@@ -1,6 +1,9 @@
 # Each stage has two rules. `train` is that of the configured run, and so can be named as a target.
 # `train_other` serves a sweep's members, and any other run whose file is asked for.
 
+import json
+import re
+
 # The data and the model come first, so that a wrong name never waits behind the timings.
 PRIORITY = {"prepare_data": 2, "build_kernels": 1, "verify_kernels": 1, "train": 1}
 
@@ -44,5 +47,6 @@ rule publish:
     localrule: True
     params:
         run=runs.main.run,
+        upload=f"wandb.upload={json.dumps(runs.main.wandb.upload)}",
     shell:
-        "drgrpo publish {params.run:q}"
+        "drgrpo publish {params.run:q} {params.upload:q}"

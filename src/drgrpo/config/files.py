@@ -17,7 +17,7 @@ class Loader(yaml.SafeLoader):
     """No setting is a date, and `run: 2026-13-45` is a fine name."""
 
 
-Loader.add_constructor("tag:yaml.org,2002:timestamp", Loader.construct_yaml_str)
+Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def refuse_endless(tree: yaml.Node | None, where: object) -> None:

@@ -79,7 +79,7 @@ def usual_with(given: Mapping[str, Any]) -> dict[str, Any]:
     tuned = dict(flatten(read_settings(PRESETS / f"{preset}.yaml")))
     if preset == "cpu" and given.get("data", GENERATED) == GENERATED:
         tuned |= flatten(read_settings(PRESETS / "data" / f"{GENERATED}.yaml"))
-    usual = DEFAULTS | tuned | {"preset": preset, "run": preset, "gpu": gpu}
+    usual: dict[str, Any] = DEFAULTS | tuned | {"preset": preset, "run": preset, "gpu": gpu}
     if preset == "gpu":
         files = sorted(PRESETS.glob("models/*.yaml"), key=lambda file: file.stem)
         models = {file.stem: read_yaml(file)[0] for file in files}

@@ -140,7 +140,7 @@ def _lettered(letter: str, choice: Any) -> str:
 @functools.cache
 def _preset_templates() -> set[str]:
     """These are written for bare questions, and a chat brings its own instructions."""
-    presets = (read_settings(path).get("prompt", {}) for path in PRESETS.glob("*.yaml"))
+    presets = (read_settings(path).get("prompt", {}) for path in PRESETS.rglob("*.yaml"))
     return {PromptConfig().template, *(PromptConfig(**settings).template for settings in presets)}
 
 

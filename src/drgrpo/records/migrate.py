@@ -80,7 +80,7 @@ def recorded_inputs(folder: Path, now: Inputs, config: Config) -> Inputs | None:
     """What the finished stage in `folder` was made from, in the terms of `now`."""
     record = finished_record(folder)
     if record is None or record.format > 1:
-        return record and record.made_from
+        return record.made_from if record else None
     stored = record.fingerprints or _stamped(folder)
     if stored is None:
         return None

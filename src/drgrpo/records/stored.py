@@ -44,9 +44,9 @@ class Stored(BaseModel):
 def read_stored(run_folder: Path) -> Stored | None:
     file = run_folder / SETTINGS
     in_file = migrate.settings(dict(flatten(read_settings(file)))) if file.exists() else {}
-    if (run_folder / STATE).exists():
-        state = read_versioned(run_folder / STATE)
-    elif (state := migrate.run_state(run_folder, in_file)) is None:
+    path = run_folder / STATE
+    state = read_versioned(path) if path.exists() else migrate.run_state(run_folder, in_file)
+    if state is None:
         return None
     stored = Stored.model_validate(state)
     # A setting that is newer than the run has its plain default, whatever a preset says.

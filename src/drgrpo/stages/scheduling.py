@@ -71,10 +71,13 @@ class Runs:
         given = self._workflow.resource_settings.overwrite_resources.get(stage, {})
         return gpu | {name: partial(_evaluated, resource) for name, resource in given.items()}
 
-    def arguments(self, stage: str) -> Callable[[Any], list[str]]:
-        """A function, since in a plain value Snakemake takes `{question}` for a wildcard."""
+    def arguments(self, stage: str) -> Callable[..., list[str]]:
+        """A function, since in a plain value Snakemake takes `{question}` for a wildcard.
 
-        def words(wildcards: Any) -> list[str]:
+        It does not track one that takes `threads`, so --summary reports no "params changed".
+        """
+
+        def words(wildcards: Any, threads: int) -> list[str]:
             settings = self.of(wildcards)
             forced = {"all", stage, str(settings.config.folder(stage))} & self._forced()
             job = (
