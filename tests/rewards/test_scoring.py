@@ -6,7 +6,6 @@ import pytest
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.data import Problem
-from drgrpo.errors import UserError
 from drgrpo.rewards.scoring import Rewards
 
 COMPLETIONS = ["#### 4", "It is 4", "#### 5", "No idea", "#### 4"]
@@ -88,11 +87,6 @@ def test_unless_its_reward_is_given_a_cut_off_row_beats_none_of_its_group(settin
 
 def test_a_penalty_for_a_wrong_number_cannot_be_dodged_by_rambling():
     assert score(wrong_number=-1).total == [1, 1, -1, 0, -1]
-
-
-def test_a_run_with_no_reward_at_all_is_refused():
-    with pytest.raises(UserError, match="Nothing can be rewarded"):
-        Rewards(RewardConfig(correct=0)).check([Problem("q", 4)])
 
 
 def test_functions_that_share_a_name_are_logged_apart():

@@ -185,6 +185,11 @@ def test_without_functions_the_best_is_the_last_of_the_most_accurate(fit, monkey
     assert read_record(TRAIN).details["best_step"] == 2
 
 
+def test_a_run_with_the_grader_off_and_no_function_is_refused(fit):
+    with pytest.raises(drgrpo.UserError, match="Nothing can be rewarded"):
+        fit([{"question": "?", "answer": 1}], **{"reward.correct": 0})
+
+
 def test_the_best_model_needs_validation(fit):
     with pytest.raises(drgrpo.UserError, match="keep_best has nothing to choose by"):
         fit([{"question": "?", "answer": 1}], **BEST)

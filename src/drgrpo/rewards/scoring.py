@@ -109,10 +109,6 @@ class Rewards:
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuses, before any training, problems that cannot be rewarded as the user expects."""
-        if not (self.functions or self.config.grades):
-            raise UserError(
-                "Nothing can be rewarded: set reward.correct, or add a reward function."
-            )
         check_references(problems, self.config)
 
     def _with_cut_offs(self, group: list[float], counted: list[bool]) -> list[float]:

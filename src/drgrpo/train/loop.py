@@ -46,6 +46,8 @@ class Trainer:
         _require_even_shares(config)
         self.config, self.passed = config, passed
         self.rewards = Rewards(config.reward, passed.rewards, config.prompt)
+        if not (self.rewards.functions or config.reward.grades):
+            raise UserError("Nothing can be rewarded: set reward.correct, or add a function.")
         self.rewards.check([*problems, *validation])
         self.problems, self.validation = problems, validation
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
