@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from drgrpo.bench import checks, floors, ladder, peers
+from drgrpo.bench import checks, floors, ladder, peers, rollouts
 from drgrpo.bench.stock_graph import StockGraph
 from drgrpo.bench.systems import FUSED, PEERS, selected
 from drgrpo.bench.timing import Sample, Task, Timing
@@ -86,3 +86,12 @@ def test_vllm_gets_the_same_lengths_and_cache(timing, monkeypatch, lengths):
     result = peers.vllm(timing)
     assert result.faults == []
     assert result.checks["wrong_lengths"]["error"] == 0
+
+
+def test_our_engine_is_timed_at_each_rows_length_beside_its_floor(timing):
+    result = rollouts.engine(timing)
+    assert result.faults == []
+    assert set(result.checks) == {"wrong_lengths", "likelihood", "logprobs"}
+    assert [each.system for each in result.figures] == ["drgrpo", "floor"]
+    # 20 steps over 434,176 weights, and 512 cached values for each of 288 tokens read.
+    assert result.figures[1].value == pytest.approx(2e-6 * (20 * 434_176 + 512 * 288) / 20)

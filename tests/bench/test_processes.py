@@ -61,7 +61,7 @@ def run(tmp_path, monkeypatch):
     return with_behaviours
 
 
-@pytest.mark.parametrize(("free_gib", "overlaps"), [(99, [("check", "check")]), (54, [])])
+@pytest.mark.parametrize(("free_gib", "overlaps"), [(99, [("check", "check")]), (63, [])])
 def test_only_checks_with_room_run_side_by_side(run, tmp_path, monkeypatch, free_gib, overlaps):
     monkeypatch.setattr(processes, "_free_gib", lambda: free_gib)
     results = run(drgrpo=None, drgrpo_step="a step", drgrpo_portable=None)

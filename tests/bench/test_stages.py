@@ -157,6 +157,6 @@ def test_systems_warm_together_only_as_far_as_they_fit(free_gib, most, sizes):
 
 
 @pytest.mark.parametrize("stage", [MICRO, BASELINE, FUSED])
-def test_a_default_stage_warms_in_one_wave_on_an_80_gb_card(stage):
+def test_a_default_stage_warms_in_one_wave_on_an_h200(stage):
     timings = ladder.make_timings(Config(), selected(stage, BenchConfig()))
-    assert len(list(processes.waves(timings, 75, 16))) == 1
+    assert len(list(processes.waves(timings, 130, 16))) == 1

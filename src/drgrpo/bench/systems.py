@@ -37,7 +37,7 @@ GENERATE = {"small": 3, "wide": 10}
 ROLLOUT = {"small": 4, "wide": 10, "ragged": 10}
 LONG = {"long_6": 26, "long_20": 40}
 ENGINE = ROLLOUT | LONG
-STEP = {"small": 18, "wide": 33, "capped": 21, "tight": 15, "lora_3b": 21, "full_3b": 104}
+STEP = {"small": 16, "wide": 42, "capped": 21, "tight": 15, "lora_3b": 21, "full_3b": 104}
 KERNELS = {"small": 4, "wide": 12}
 OLDER = {"small": 4, "wide": 10}
 VLLM = {"small": 12, "wide": 20, "ragged": 20} | LONG
@@ -93,7 +93,7 @@ SYSTEMS = {
     "drgrpo": System(FUSED, "rollouts:engine", ENGINE, ENGINE),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
     "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
-    "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 48}, ("real",)),
+    "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 46}, ("real",)),
     "vllm": System(PEERS, "peers:vllm", VLLM, VLLM, ("vllm",), FOR_VLLM),
     "generate_batch": System(PEERS, "peers:generate_batch", BATCH, BATCH),
     "trl": System(PEERS, "trl_step:trl_step", TRL, TRL, ("trl",), FOR_TRL),
