@@ -31,7 +31,7 @@ def test_a_sound_set_up_passes(examine):
         ({"model": "./absent"}, "model", "set `model`"),
         ({"data": "./absent.csv"}, "data", "absent.csv"),
         ({"reward.functions": ["absent.py:f"]}, "rewards", "absent.py"),
-        ({"prompt.max_tokens": 10**8}, "memory", "does not fit"),
+        ({"prompt.max_tokens": 10**6}, "memory", "does not fit"),
         ({"train.keep_checkpoints": 10**12}, "disk", "lower train.keep_checkpoints"),
     ],
 )
