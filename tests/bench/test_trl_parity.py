@@ -90,7 +90,9 @@ def test_each_loss_and_its_gradient_equal_trls_with_tokens_clipped(tiny_model, n
 def test_the_packed_updates_gradient_equals_trls(tiny_model):
     model = tiny_model()
     settings = UpdateConfig(gradient_clip=1e9, micro_batch_tokens=12)
-    rollout = Rollout(TOKENS, logprobs_row_by_row(model).detach(), LENGTHS, LENGTHS < 7)
+    rollout = Rollout(
+        TOKENS, logprobs_row_by_row(model).detach(), LENGTHS, LENGTHS < 7, LENGTHS < 0
+    )
     weights = FullWeights(model, torch.float32)
     Updater(weights, Objective(settings), 320, 1.0, fused=False).step(
         TASK.prompts, rollout, REWARDS

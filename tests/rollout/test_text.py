@@ -11,7 +11,8 @@ from drgrpo.rollout.text import completion_texts, token_lists
 
 def rollout_of(rows, finished):
     tokens = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, padding_value=3)
-    return Rollout(tokens, tokens * 0.0, torch.tensor(list(map(len, rows))), torch.tensor(finished))
+    lengths = torch.tensor(list(map(len, rows)))
+    return Rollout(tokens, tokens * 0.0, lengths, torch.tensor(finished), lengths < 0)
 
 
 @pytest.fixture(scope="module")

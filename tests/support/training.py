@@ -29,6 +29,7 @@ def random_batch():
             logprobs=logprobs.where(torch.arange(cap) < lengths[:, None], torch.nan),
             lengths=lengths,
             finished=lengths < cap,
+            stopped=lengths < 0,
         )
         rewards = torch.rand(groups, group_size, generator=rng)
         rewards[list(tied)] = 0.35

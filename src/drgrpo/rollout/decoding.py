@@ -19,6 +19,7 @@ from drgrpo.rollout.pages import Pages
 from drgrpo.rollout.sampling import Sampling
 from drgrpo.rollout.scheduler import Scheduler
 from drgrpo.rollout.step import Step
+from drgrpo.rollout.stops import StopStrings
 from drgrpo_kernels.attention import LAST
 from drgrpo_kernels.sampling import LIVE, row_streams
 
@@ -45,9 +46,16 @@ class Decoding:
     """Made by `Engine.start`, and good until the engine's next rollout."""
 
     def __init__(
-        self, step: Step, capacity: Capacity, settings: Sampling, cap: int, seed: int, first_id: int
+        self,
+        step: Step,
+        capacity: Capacity,
+        settings: Sampling,
+        stop: StopStrings | None,
+        cap: int,
+        seed: int,
+        first_id: int,
     ) -> None:
-        self._step, self._cache, self._settings = step, step.cache, settings
+        self._step, self._cache, self._settings, self._stop = step, step.cache, settings, stop
         self._lanes, self._cap, self._seed, self._next_id = capacity.lanes, cap, seed, first_id
         self._pages = Pages(capacity.pages, 2 * capacity.lanes, self._cache.table.shape[1])
         self._scheduler = Scheduler(self._pages, capacity.lanes, cap)
@@ -171,8 +179,18 @@ class Decoding:
             raise UserError("The model's logits are not finite: check its weights for NaN.")
         scheduler.tokens[places], scheduler.logprobs[places] = tokens[records], logprobs[records]
 
+        ended: set[int] = set()
+        if self._stop:
+            for at in np.flatnonzero(self._stop.may_end(tokens[records])):
+                slot, end = int(slots[lane[at]]), int(drawn[lane[at], column[at]]) + 1
+                if slot not in ended and self._stop.end(scheduler.turn(slot, end)):
+                    ended.add(slot)
+                    scheduler.read[slot], stopped[lane[at]] = end, True
+
         paused = [*map(scheduler.pause, slots[stopped].tolist())]
         for row in paused:
-            row.finished = int(row.tokens[-1]) in self._eos_ids
+            at_eos = int(row.tokens[-1]) in self._eos_ids
+            row.stopped = row.slot in ended and not at_eos
+            row.finished = at_eos or row.stopped
         scheduler.drop_spent()
         return paused

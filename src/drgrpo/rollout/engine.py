@@ -20,6 +20,7 @@ from drgrpo.rollout.memory import GIB, Stretch, memory_bytes
 from drgrpo.rollout.pages import PAGE
 from drgrpo.rollout.sampling import Sampling
 from drgrpo.rollout.step import Step
+from drgrpo.rollout.stops import StopStrings
 
 DEFAULT_MEMORY_SHARE = 0.25
 
@@ -28,10 +29,11 @@ DEFAULT_MEMORY_SHARE = 0.25
 class Rollout:
     """N = prompts × group size rows, a prompt's rows adjacent, and C = max_new_tokens columns."""
 
-    tokens: Tensor  # [N, C]; past a row's end, its EOS token again
+    tokens: Tensor  # [N, C]; past a row's end, its last token again
     logprobs: Tensor  # [N, C] fp32, under the tempered softmax before top-k and top-p; then 0
     lengths: Tensor  # [N], EOS included
-    finished: Tensor  # [N], whether the row ended with EOS rather than at the cap
+    finished: Tensor  # [N], whether the row ended by itself rather than at the cap
+    stopped: Tensor  # [N], whether it did so with a stop string, and so has no EOS
 
     @classmethod
     def of(cls, rows: Sequence[Episode], columns: int, device: torch.device | str) -> Self:
@@ -40,8 +42,9 @@ class Rollout:
         logprobs = upload([row.logprobs for row in rows], device, np.float32)
         column, last = torch.arange(columns, device=device), lengths[:, None] - 1
         at = (lengths.cumsum(0) - lengths)[:, None] + column.minimum(last)
-        finished = upload([[row.finished for row in rows]], device, np.bool_)
-        return cls(tokens.take(at), logprobs.take(at).where(column <= last, 0), lengths, finished)
+        ends = [[row.finished for row in rows], [row.stopped for row in rows]]
+        flags = upload(ends, device, np.bool_).view(2, -1)
+        return cls(tokens.take(at), logprobs.take(at).where(column <= last, 0), lengths, *flags)
 
 
 class Engine:
@@ -106,13 +109,14 @@ class Engine:
         top_p: float = 1.0,
         ignore_eos: bool = False,
         first_row: int = 0,
+        stop: StopStrings | None = None,
         limits: Sequence[int] | None = None,
         on_progress: Callable[[int], None] | None = None,
         on_finished: Callable[[list[int], Rollout], None] | None = None,
     ) -> Rollout:
         """Temperature 0 is greedy, with log-probs at temperature 1. `top_k` applies before
         `top_p`, and both keep ties. `ignore_eos` runs every row to the cap, or to its own one
-        of `limits`.
+        of `limits`. `stop` also ends a row with the token that completes one of its strings.
 
         A token's randomness depends on the seed, its position and `first_row` plus its row. So the
         same call repeats on the same card, but in another batch bf16 rounding can tip a close draw.
@@ -121,7 +125,7 @@ class Engine:
         and their part of the result on the CPU, while the GPU decodes the others.
         """
         settings = Sampling(float(temperature), top_k, top_p, ignore_eos)
-        decoding = self.start(prompts, group_size, max_new_tokens, settings, seed, first_row)
+        decoding = self.start(prompts, group_size, max_new_tokens, settings, seed, first_row, stop)
         count = len(prompts) * group_size
         limits = [max_new_tokens] * count if limits is None else list(limits)
         if len(limits) != count or not 1 <= min(limits) <= max(limits) <= max_new_tokens:
@@ -151,6 +155,7 @@ class Engine:
         settings: Sampling,
         seed: int = 0,
         first_row: int = 0,
+        stop: StopStrings | None = None,
     ) -> Decoding:
         """An empty rollout, with room for these groups to be added."""
         self._check(prompts, group_size, max_new_tokens, seed)
@@ -178,7 +183,7 @@ class Engine:
             self._step = Step(self._decoder, cache, self._vocab_size, self._eos_ids, self._cute)
         if self._copies:
             self._decoder.load(self._model)
-        return Decoding(self._step, planned, settings, max_new_tokens, seed, first_row)
+        return Decoding(self._step, planned, settings, stop, max_new_tokens, seed, first_row)
 
     def _limited(self, wanted: Capacity) -> Capacity:
         return wanted._replace(

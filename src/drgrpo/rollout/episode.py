@@ -22,7 +22,7 @@ class Episode:
     """`tokens` follow the prompt. Those given to `extend` are not `sampled`, with log-prob 0."""
 
     __slots__ = (
-        *("id", "group", "limit", "tokens", "logprobs", "sampled", "finished"),
+        *("id", "group", "limit", "tokens", "logprobs", "sampled", "finished", "stopped"),
         *("slot", "cached"),
     )
 
@@ -30,6 +30,7 @@ class Episode:
         self.id, self.group, self.limit = id, group, limit
         self.tokens, self.logprobs, self.sampled = NOTHING
         self.finished = False  # it ended its turn by itself, rather than at its limit
+        self.stopped = False  # it did so with a stop string, rather than with EOS
         # The prompt's last token is a row's first input, so one kind of step draws every token.
         self.slot, self.cached = NO_SLOT, 0  # how many of its inputs the slot holds
 

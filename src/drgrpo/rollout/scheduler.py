@@ -88,6 +88,13 @@ class Scheduler:
         slots = self.running
         self.running = slots[(self.turns[slots] != NO_TURN) & (self.ahead[slots] < self._cap)]
 
+    def turn(self, slot: int, end: int) -> np.ndarray:
+        """What a running row has drawn since it was last extended, up to its token `end`."""
+        row = self.resident[slot]
+        given = np.flatnonzero(~row.sampled)
+        drawn = self.tokens[self.pages.places(slot, np.arange(len(row.tokens), end))]
+        return np.concatenate([row.tokens[given[-1] + 1 if len(given) else 0 :], drawn])
+
     def pause(self, slot: int) -> Episode:
         """Hands a running row what was read of it. Its pages stay."""
         row, end = self.resident[slot], int(self.read[slot])

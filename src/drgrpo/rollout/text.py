@@ -6,13 +6,14 @@ from drgrpo.rollout.engine import Rollout
 
 
 def token_lists(rollout: Rollout, with_eos: bool = True) -> list[list[int]]:
-    lengths = rollout.lengths if with_eos else rollout.lengths - rollout.finished.long()
+    at_eos = rollout.finished & ~rollout.stopped
+    lengths = rollout.lengths if with_eos else rollout.lengths - at_eos.long()
     rows = zip(rollout.tokens.cpu().numpy(), lengths.tolist(), strict=True)
     return [row[:length].tolist() for row, length in rows]
 
 
 def completion_texts(rollout: Rollout, tokenizer: Any) -> list[str]:
-    """Each row without its stop and padding tokens. Special tokens such as <answer> stay."""
+    """Each row without its EOS and padding tokens. Special tokens such as <answer> stay."""
     rows = token_lists(rollout, with_eos=False)
     silent = {tokenizer.eos_token_id, tokenizer.pad_token_id}
     rows = [row if silent.isdisjoint(row) else [t for t in row if t not in silent] for row in rows]
