@@ -67,6 +67,12 @@ def test_the_fullest_page_fits_in_an_export(fullest_page):
     assert len(fullest_page.encode()) <= MOST_BYTES
 
 
+def test_the_page_opens_with_what_was_learned(fullest_page):
+    body = fullest_page.partition("</nav>")[2]
+    order = ("Test accuracy", "minutes", "Peak memory", 'id="learning"', 'id="findings"', "Rollout")
+    assert sorted(order, key=body.index) == list(order)
+
+
 def test_a_step_is_set_against_the_faster_way_to_run_trl(fullest_page):
     assert set(re.findall(r"× the speed of (TRL[^<]*)", fullest_page)) == {"TRL with vLLM"}
 
@@ -83,7 +89,7 @@ def test_the_page_shows_figures_spreads_ratios_and_intervals(run):
         "Training reward 0.17 → 0.65",
         "Better formatting gave at most 0.0 points",
         "verify_kernels was skipped: no CUDA GPU here",
-        "compare_peers has not been run.",
+        "Training time 1.0 minutes 30 steps on Made-up GPU",
     ):
         assert expected in text
     changes = [details.get("data-change") for details in Page(run).all("details")]
@@ -100,7 +106,8 @@ def test_a_run_of_skipped_stages_says_why_and_keeps_no_old_plot(made_up):
 
     page = Page(run)
     assert "time_fused was skipped: kernels=<torch> was asked for" in page.text
-    assert "train has not been run." in page.text
+    assert [each["id"] for each in page.all("h2")] == ["ladder", "provenance"]
+    assert [each.get("class") for each in page.all("p")].count("absent") == 1
     assert not page.all("img")
     assert not list(run.glob("report/*.png"))
 
@@ -114,9 +121,14 @@ def test_a_timing_that_did_not_fit_is_named(made_up):
 
 
 def test_a_run_with_no_grades_plots_its_lengths_and_no_accuracy():
-    metrics = [{"step": 1, "reward": 0.5, "length": 9.0}]
+    metrics = [{"step": 1, "reward": 0.5, "length": 9.0, "gradient_norm": 2, "learning_rate": 1}]
     charts = plots.learning(SimpleNamespace(config={"steps": 1}, functions=[], metrics=metrics))
-    assert [chart.title for chart in charts] == ["Training reward", "Completion length, tokens"]
+    assert [chart.title for chart in charts] == [
+        "Training reward",
+        "Completion length, tokens",
+        "Gradient norm, before clipping",
+        "Learning rate",
+    ]
     assert "image/svg" in charts[1].as_uri()
 
 

@@ -11,12 +11,13 @@ from drgrpo.records.outcome import Outcome
 from drgrpo.records.provenance import describe_code
 from drgrpo.records.record import write_record
 from drgrpo.report.curves import across_seeds
+from drgrpo.report.summary import summary as closing_lines
 from drgrpo.report.sweep import ablation, sweep
 
 
-def finish(run, accuracy, wrong_lengths):
+def finish(run, accuracy, wrong_lengths, validation=0.25):
     config = load_config({"run": run})
-    rows = [{"step": 0, "validation_accuracy": 0.25}]
+    rows = [{"step": 0, "validation_accuracy": validation}]
     for step, length in enumerate(wrong_lengths, 1):
         rows.append({"step": step, "seconds": step, "reward": 0.5, "accuracy": 0.5})
         rows[-1] |= {"length_wrong": length} if length else {}
@@ -51,6 +52,30 @@ def test_an_ablation_gives_each_loss_its_mean_and_spread_over_seeds():
     assert rows["update.loss=dr_grpo", "length_wrong"][0] == "5.0"
     assert rows["update.loss=grpo", "test_lenient"][:2] == ["5.0", "0.0"]
     assert rows["update.loss=grpo", "length_wrong"] == ["7.0", "0.0", "7.0", "7.0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("validation", "verdict"),
+    [
+        ([0.4, 0.6], "Best by validation: update.kl=0.5, whose best run is r.kl-0.5.seed1.\n"),
+        ([0.7, 0.2], "is r.kl-0.5.seed0. Its seeds overlap the runner-up's"),
+        ([0.2, 0.3], "no winner: validation cannot tell update.kl=0 from update.kl=0.5."),
+    ],
+)
+def test_a_sweep_names_its_winner_by_validation_and_not_by_the_test(validation, verdict, made_up):
+    config = load_config({"run": "r", "sweep.settings": {"update.kl": [0, 0.5]}})
+    for seed in (0, 1):
+        finish(f"r.kl-0.seed{seed}", 90, [3])
+        finish(f"r.kl-0.5.seed{seed}", 10, [3], validation[seed])
+    config.folder("sweep").mkdir(parents=True)
+    made_up.stage("sweep", sweep(config, config.folder("sweep")), config=config)
+    lines = closing_lines(config.run_folder)
+    assert verdict in lines
+    if validation == [0.4, 0.6]:
+        assert [" ".join(line.split()) for line in lines.splitlines()[2:4]] == [
+            "update.kl=0.5 50.0 ± 14.1 10.0 ± 0.0 0.0 2",
+            "update.kl=0 25.0 ± 0.0 90.0 ± 0.0 0.0 2",
+        ]
 
 
 def test_one_seed_has_no_spread_and_a_prompt_stays_text():

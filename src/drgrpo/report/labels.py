@@ -1,6 +1,7 @@
 """How systems, measures and numbers read on the page and in plots."""
 
 import math
+from collections.abc import Sequence
 
 # In the ladder's order. A system that is not listed keeps its own name and comes first.
 SYSTEMS = {
@@ -70,3 +71,9 @@ def number(value: float | None) -> str:
     if abs(value) < 1e-4:
         return f"{value:.1e}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table for the terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from itertools import groupby, islice
 from statistics import fmean
 from typing import NamedTuple
@@ -13,9 +14,12 @@ from drgrpo.evaluate.rows import is_graded
 from drgrpo.report import labels, plots
 from drgrpo.report.article import findings
 from drgrpo.report.labels import PHASES, number, system_name
+from drgrpo.report.ranking import rankings
 from drgrpo.report.results import Results, Row
 
 MOST_COMPLETIONS = 2000
+WHEN = ("before", "after")
+HEADING = re.compile(r'<h2 id="(\w+)">([^<]*)</h2>')
 RIVALS = {"rollout": ("stock_graph", "vllm"), "train_step": ("trl", "trl_vllm")}
 CHANGES = {
     (False, True): "now right",
@@ -44,10 +48,13 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
     script = hashlib.sha256(templates.get_template("browse.js").render().encode()).digest()
     return templates.get_template("report.html").render(
         run=run,
+        heading=HEADING.findall,
         labels=labels,
         plots=plots,
         script_hash=base64.b64encode(script).decode(),
-        cards=_cards(run),
+        learned=_learned(run),
+        speeds=_speeds(run),
+        rankings=rankings(run.records),
         findings=findings(run),
         headline=_headline(run),
         phases=_phases(run),
@@ -59,25 +66,42 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
     )
 
 
-def _cards(run: Results) -> list[Card]:
+def _learned(run: Results) -> list[Card]:
+    """The scores, and what they cost."""
     cards = []
     for name, values, note in run.scores_in_words:
-        title, unit = ("accuracy, lenient", "%") if name == "accuracy" else (name, "")
-        cards.append(Card(f"Test {title}", " → ".join(values).replace("%", ""), unit, note))
+        unit = "%" * values[0].endswith("%")
+        cards.append(Card(f"Test {name}", " → ".join(values).replace("%", ""), unit, note))
+    training = run.details("train")
+    if not run.scores and "validation_after" in training:
+        change = " → ".join(f"{100 * training[f'validation_{when}']:.1f}" for when in WHEN)
+        cards.append(Card("Validation accuracy", change, "%", "at step 0, and of the model kept"))
+    if "reward_first_fifth" in training:
+        change = "{reward_first_fifth:.2f} → {reward_last_fifth:.2f}".format_map(training)
+        cards.append(Card("Training reward", change, "", "first and last fifth of the steps"))
+    if run.metrics and (seconds := run.metrics[-1].get("seconds")):
+        machine = run.records["train"].hardware
+        steps = f"{run.metrics[-1]['step']:,} steps on {machine.gpu or 'the CPU'}"
+        time = (f"{seconds / 60:.1f}", "minutes") if seconds >= 60 else (f"{seconds:.1f}", "s")
+        cards.append(Card("Training time", *time, steps))
+        if peak := max(row.get("peak_memory_gib", 0) for row in run.metrics):
+            card = f"of the card's {number(total)} GiB" if (total := machine.gpu_memory_gib) else ""
+            cards.append(Card("Peak memory", number(peak), "GiB", card))
+    return cards
+
+
+def _speeds(run: Results) -> list[Card]:
+    cards = []
     for measure, rivals in RIVALS.items():
         for workload, figures in run.figures(measure).items():
             if (ours := figures.get("drgrpo")) and workload != "article":
-                context = ""
+                context = labels.WORKLOADS.get(workload, "")
                 if timed := [system for system in rivals if system in figures]:
                     rival = min(timed, key=lambda system: figures[system].value)
                     speed = figures[rival].value / ours.value
                     context = f"{number(speed)}× the speed of {system_name(rival)}"
                 title = f"{labels.MEASURES[measure]}, {workload}"
                 cards.append(Card(title, number(ours.value), ours.unit, context))
-    if "reward_first_fifth" in (training := run.details("train")):
-        change = "{reward_first_fifth:.2f} → {reward_last_fifth:.2f}".format_map(training)
-        context = f"first and last fifth of {training['steps']} steps"
-        cards.append(Card("Training reward", change, "", context))
     return cards
 
 
@@ -137,14 +161,10 @@ def _spread(rows: list[Row], most: int) -> list[Row]:
 
 
 def _pictures(run: Results) -> dict[str, str]:
-    """Plots that other stages drew, such as an ablation's."""
-    paths = [
-        run.folder / stage / name
-        for stage, record in run.records.items()
-        for name in record.outputs
-    ]
+    """The curves that a sweep or an ablation drew."""
+    paths = {stage: run.folder / stage / "curves.png" for stage in run.records}
     return {
-        f"{path.parent.name}: {path.stem}": plots.data_uri("image/png", path.read_bytes())
-        for path in paths
-        if path.suffix == ".png" and path.exists()
+        stage: plots.data_uri("image/png", path.read_bytes())
+        for stage, path in paths.items()
+        if path.exists()
     }

@@ -29,7 +29,7 @@ def ladder(axes: Axes, title: str, figures: Mapping[str, Figure], systems: Seque
             _note(axes, number(figure.value), max(spread), row, bold=system == "drgrpo")
     if "floor" in figures:
         axes.axvline(start, color=INK, lw=0.9, ls=(0, (3, 3)))
-        axes.annotate(f" floor {number(start)}", (start, -0.75), va="center", size=8.5)
+        _note(axes, f"floor {number(start)}", start, -0.75)
     axes.set(xscale="log", xlim=(left, right), ylim=(len(systems) - 0.4, -1.1), title=title)
     axes.set_xlabel(f"{next(iter(figures.values())).unit}, log scale")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high / low > 12 else (1, 2, 5)))
@@ -83,13 +83,16 @@ def curves(
         if len(steps) < 20:
             axes.plot(steps, values, "o-", color=colour, lw=1.8, ms=4, label=label)
             continue
+        if key == "learning_rate":  # which has no noise to smooth away
+            axes.plot(steps, values, color=colour, lw=2)
+            continue
         window = np.ones(len(steps) // 20 * 2 + 1)
         mean = np.convolve(values, window, "same") / np.convolve(values * 0 + 1, window, "same")
         axes.plot(steps, values, color=colour, lw=0.8, alpha=0.25)
         axes.plot(steps, mean, color=colour, lw=2, label=label)
     axes.set(title=title, xlabel="step")
     # From zero, so that noise does not look like learning.
-    axes.set_ylim(min(0, axes.dataLim.ymin * 1.05), max(0, axes.dataLim.ymax * 1.05) or 1)
+    axes.set_ylim(min(0, axes.dataLim.ymin * 1.05), max(0, axes.dataLim.ymax * 1.05) or scale)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=(1, 2, 5, 10)))
     axes.grid(axis="y")
     if len(series) > 1:
@@ -140,6 +143,6 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.grid(axis="x")
 
 
-def _note(axes: Axes, text: str, x: float, row: int, bold: bool = False) -> None:
+def _note(axes: Axes, text: str, x: float, row: float, bold: bool = False) -> None:
     weight = "bold" if bold else "normal"
     axes.annotate(text, (x, row), (8, 0), textcoords="offset points", va="center", weight=weight)

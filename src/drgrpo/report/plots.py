@@ -44,6 +44,8 @@ CURVES: tuple[Curve, ...] = (
     ("Shares, %", {"mixed_share": "mixed groups", "cut_off_share": "cut off"}, 100),
     ("Validation pass@k, %", {"validation_pass_at_k": ""}, 100),
     ("Entropy, nats per token", {"entropy": ""}, 1),
+    ("Gradient norm, before clipping", {"gradient_norm": ""}, 1),
+    ("Learning rate", {"learning_rate": ""}, 1),
     ("Sampler–trainer log-prob gap", {"logprob_gap": ""}, 1),
 )
 REWARD_CURVE: Curve = ("Reward", {"reward": "training", "validation_reward": "validation"}, 1)

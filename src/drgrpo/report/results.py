@@ -79,12 +79,7 @@ class Results:
         ours = [pair for pair in pairs if pair[0].system == "drgrpo"]
         return (ours or pairs)[0][1].hardware.gpu if pairs else None
 
-    def why_not(self, *stages: str) -> list[str]:
-        """Why any of these stages has nothing to show."""
-        reasons = []
-        for stage in stages:
-            if stage not in self.records:
-                reasons.append(f"{stage} has not been run.")
-            elif skipped := self.records[stage].skipped:
-                reasons.append(f"{stage} was skipped: {skipped}")
-        return reasons
+    def skipped(self, *stages: str) -> list[str]:
+        """Why any of these could not run here. One that was not asked for needs no excuse."""
+        records = (self.records[stage] for stage in stages if stage in self.records)
+        return [f"{each.stage} was skipped: {each.skipped}" for each in records if each.skipped]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from drgrpo.records.record import current_records
 from drgrpo.report.article import findings
+from drgrpo.report.ranking import rankings
 from drgrpo.report.results import Results
 
 PLACES = {
@@ -26,6 +27,7 @@ def summary(run_folder: Path) -> str:
     lines += [f"Test {score}" for score in results.scores_in_words]
     if (best := results.details("train").get("best_step")) is not None:
         lines.append(f"The model is that of step {best}, the best by validation.")
+    lines += map(str, rankings(records).values())
     for stage, (title, name) in PLACES.items():
         if stage in records:
             lines.append(f"{title}: {run_folder / stage / name}")

@@ -14,6 +14,7 @@ from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import read_record
 from drgrpo.report.curves import Metrics, plot_curves
+from drgrpo.report.ranking import rank
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +47,13 @@ def _compare(config: Config, stage: str, folder: Path) -> Outcome:
         {"variant": label, "measure": name} | _spread(seeds)
         for (label, name), seeds in values.items()
     ]
-    for row in summary:
-        spread = "" if row["std"] is None else f" ± {row['std']:.3g}"
-        log.info("%s: %s %.4g%s", row["variant"], row["measure"], row["mean"], spread)
+    details = {"runs": runs, "summary": summary}
+    log.info("%s", rank(details).verdict)
 
     _write_csv(folder / "runs.csv", runs)
     _write_csv(folder / "summary.csv", summary)
     plot_curves(curves, folder / "curves.png", "gain" in scored, "rewards" in scored)
-    return Outcome(details={"runs": runs, "summary": summary})
+    return Outcome(details=details)
 
 
 def _measures(

@@ -1,0 +1,72 @@
+"""A sweep's variants in order, by validation alone: the test split takes no part in the choice."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from drgrpo.records.record import Record
+from drgrpo.report.labels import aligned
+
+SWEEPS = ("sweep", "ablation")
+ACCURACY = {"validation_accuracy": "validation accuracy, %", "test_lenient": "test accuracy, %"}
+REWARD = {"validation_reward": "validation reward", "test_reward": "test reward"}
+
+
+class Ranking(NamedTuple):
+    table: list[list[str]]  # the headings, then the best first
+    winner: str | None
+    verdict: str
+
+    def __str__(self) -> str:
+        return "\n".join([*aligned(self.table), self.verdict])
+
+
+def rankings(records: Mapping[str, Record]) -> dict[str, Ranking]:
+    return {stage: rank(records[stage].details) for stage in SWEEPS if stage in records}
+
+
+def rank(details: Mapping[str, Any]) -> Ranking:
+    """From the details of a sweep's record."""
+    found: dict[str, dict[str, Any]] = {}
+    for row in details["summary"]:
+        found.setdefault(row["variant"], {})[row["measure"]] = row
+    graded = all("validation_accuracy" in measures for measures in found.values())
+    columns, digits = (ACCURACY, 1) if graded else (REWARD, 3)
+    by = next(iter(columns))
+    scores = {variant: measures[by] for variant, measures in found.items() if by in measures}
+    order = sorted(found, key=lambda name: -scores[name]["mean"] if name in scores else math.inf)
+    table = [["variant", *columns.values(), "minutes", "seeds"]]
+    for variant in order:
+        cells = [_over_seeds(found[variant].get(measure), digits) for measure in columns]
+        seconds = found[variant]["train_seconds"]
+        table.append([variant, *cells, f"{seconds['mean'] / 60:.1f}", str(seconds["seeds"])])
+    return Ranking(table, *_verdict([scores[name] for name in order if name in scores], details))
+
+
+def _verdict(
+    ranked: Sequence[Mapping[str, Any]], details: Mapping[str, Any]
+) -> tuple[str | None, str]:
+    if not ranked:
+        return None, "There is no winner: no run has a validation score."
+    first, *others = ranked
+    level = [each["variant"] for each in ranked if math.isclose(each["mean"], first["mean"])]
+    if len(level) > 1:
+        return None, f"There is no winner: validation cannot tell {' from '.join(level[:3])}."
+    best = next(
+        run["run"]
+        for run in details["runs"]
+        if (run["variant"], run.get(first["measure"])) == (first["variant"], first["max"])
+    )
+    verdict = f"Best by validation: {first['variant']}, whose best run is {best}."
+    if others and first["seeds"] == 1:
+        verdict += " With one seed, that may be luck."
+    elif others and first["min"] <= others[0]["max"]:
+        verdict += " Its seeds overlap the runner-up's, so that may be luck."
+    return first["variant"], verdict
+
+
+def _over_seeds(row: Mapping[str, Any] | None, digits: int) -> str:
+    if row is None:
+        return "–"
+    spread = "" if row["std"] is None else f" ± {row['std']:.{digits}f}"
+    return f"{row['mean']:.{digits}f}{spread}"
