@@ -287,3 +287,22 @@ def test_a_stage_does_not_run_beside_one_that_shares_its_files(idle, busy, refus
         with pytest.raises(UserError, match=f"{busy} is already running"):
             idle(refused, kernels="torch")
         idle("build_kernels", "report", kernels="torch")
+
+
+def test_a_fits_folder_outlasts_the_next_fit_until_it_is_cleaned(idle):
+    def fit(problems):
+        def work(config, folder, tracker, inputs):
+            trained.append(problems)
+            (folder / "weights").write_text(problems)
+            return Outcome()
+
+        return running.run_fit(BASE, work, {"the problems": problems}, {}, None)
+
+    trained = []
+    first, second = fit("sums"), fit("products")
+    assert (fit("sums"), fit("products")) == (first, second)
+    assert trained == ["sums", "products"]
+    assert [(folder / "weights").read_text() for folder in (first, second)] == trained
+    assert changes(load_config(BASE), "train") == []
+    list(clean(Path("results/r")))
+    assert (first.exists(), second.exists()) == (False, True)

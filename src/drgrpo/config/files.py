@@ -36,15 +36,17 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         content = path.read_bytes()
         refuse_endless(tree := yaml.compose(content, Loader), path)
         settings = yaml.load(content, Loader)
-        if not isinstance(settings, dict | None):
-            raise UserError(f"{path} must hold settings, one `key: value` a line")
         entries = list(_entries(tree))
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         pasted = " (it holds no-break spaces: retype them)" * (b"\xc2\xa0" in content)
         cause = " ".join(str(error).split())
         raise UserError(f"{path} is not valid YAML{pasted}: {cause}") from None
+    if not isinstance(settings, dict | None):
+        raise UserError(f"{path} must hold settings, one `key: value` a line")
     for name, count in Counter(name for name, _, _ in entries).items():
         if count > 1:
             lines = [str(key.start_mark.line + 1) for other, key, _ in entries if other == name]

@@ -34,7 +34,7 @@ class Compared:
             self.settings = (
                 shaping("evaluate", DEFAULTS | dict(flatten(evaluation.config))) | self.settings
             )
-        self.fingerprints = train.fingerprints
+        self.fingerprints, self.format = train.fingerprints, train.format
         self.trained = {name: train.details.get(name) for name in TRAINED}
 
     def rows(self) -> list[Row]:
@@ -81,7 +81,7 @@ def _differences(a: Compared, b: Compared) -> Iterator[str]:
     for name in _differing(a.trained, b.trained):
         if name != "steps" or any(run.trained[name] != run.settings[name] for run in (a, b)):
             yield f"{name}, as trained: {_shown(a.trained[name])} to {_shown(b.trained[name])}"
-    yield from _differing(a.fingerprints, b.fingerprints)
+    yield from _other_files(a, b)
 
 
 def _scores(a: Compared, b: Compared) -> Iterator[str]:
@@ -110,7 +110,7 @@ def _scores(a: Compared, b: Compared) -> Iterator[str]:
     yield from [f"  {score}" for score in in_words(summary)] or ["  They share no score."]
     if summary["rewards"] and not weighed_alike:
         yield "The total reward is left out, as the reward's settings differ."
-    if summary["rewards"] and REWARD_FILES in _differing(a.fingerprints, b.fingerprints):
+    if summary["rewards"] and REWARD_FILES in _other_files(a, b):
         yield "Each run was scored by its own version of the rewards' files."
 
 
@@ -125,6 +125,11 @@ def _pairs(ours: list[Row], theirs: list[Row]) -> list[tuple[Row, Row]]:
         for key, row in zip(keys[0], ours, strict=True)
         if counts[0][key] == counts[1][key] == 1
     ]
+
+
+def _other_files(a: Compared, b: Compared) -> list[str]:
+    """Only fingerprints of one format can be compared."""
+    return _differing(a.fingerprints, b.fingerprints) if a.format == b.format else []
 
 
 def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
