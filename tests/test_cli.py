@@ -80,6 +80,7 @@ def test_fit_leaves_a_run_that_the_commands_and_wandb_know(
     monkeypatch.setenv("WANDB_MODE", "offline")
     problems = [{"question": "Name a wading bird."}]
     settings = {"model": str(tiny_model_folder), "steps": 1, "rollout.max_new_tokens": 2}
+    settings["wandb.upload"] = ["problems", "completions"]
     rewards = [lambda completions: [0.25] * len(completions)]
     fit(problems, rewards=rewards, validation=problems, **settings, reward={"cut_off": None})
 

@@ -306,3 +306,17 @@ def test_a_fits_folder_outlasts_the_next_fit_until_it_is_cleaned(idle):
     assert changes(load_config(BASE), "train") == []
     list(clean(Path("results/r")))
     assert (first.exists(), second.exists()) == (False, True)
+
+
+def test_a_model_is_not_evaluated_on_other_splits_than_it_was_trained_beside(idle, monkeypatch):
+    def other_split(config, folder):
+        (folder / "train.jsonl").write_text("other")
+        return Outcome()
+
+    idle("prepare_data", "train", kernels="torch")
+    with monkeypatch.context() as patch:
+        patch.setattr(running.pkgutil, "resolve_name", lambda name: other_split)
+        idle("prepare_data", kernels="torch")
+    with pytest.raises(UserError, match=r"other values of prepare_data/train\.jsonl"):
+        idle("evaluate", kernels="torch")
+    idle("report", kernels="torch")

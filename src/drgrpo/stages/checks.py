@@ -65,7 +65,11 @@ def _check_settings(config: Config, stage: str, earlier: str) -> None:
     """A model may be evaluated or reported on another machine than the one that trained it."""
     changed, folder = changes(config, earlier), config.folder(earlier)
     excused = ("gpu", "kernels", CODE, RESULTS)
-    if names := [name for name in changed if not (name in excused or name.endswith(RECORD))]:
+    # A report leaves out a stage whose inputs were replaced. Other stages must not build on one.
+    files = [
+        name for name in changed if name.endswith(RECORD) or (stage == "report" and "/" in name)
+    ]
+    if names := [name for name in changed if name not in (*excused, *files)]:
         raise UserError(
             f"{folder} was made with other values of {', '.join(names)}: give {stage} only "
             f"run={config.run} to use the run's own, or add --upstream to run {earlier} again"
