@@ -61,8 +61,9 @@ def fit(
     settings = merge(DEFAULTS, settings)
     config = resolve(settings, whole=True).config
     require_functions(rewards)
-    rewarded = bool(rewards or config.reward.functions)
-    training, held_out = as_problems(problems, "problems"), as_problems(validation, "validation")
+    rewarded = bool(rewards or config.reward.all_functions)
+    training = as_problems(problems, "problems", config.prompt.template)
+    held_out = as_problems(validation, "validation", config.prompt.template)
     if not training:
         raise UserError("fit() was given no problems.")
     if not (rewarded or any(problem.answer for problem in training)):

@@ -1,5 +1,6 @@
 """Settings of the problems and their prompts."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
@@ -8,6 +9,8 @@ from drgrpo.config.section import Section
 
 GENERATED = "generated"  # the value of `data` that selects the built-in word problems
 MAX_PROBLEMS = 1_000_000
+# Not str.format: templates are full of other braces, as in \boxed{}.
+PLACEHOLDER = re.compile(r"\{(?:question|(extra|lettered)\.([^{}]+))\}")
 Size = Annotated[int, Field(gt=0, le=MAX_PROBLEMS)]
 
 
@@ -54,6 +57,8 @@ class PromptConfig(Section):
         "{question}\nThink step by step, then give the answer on a last line as: #### NUMBER"
     )
     """The user's message. Only {question}, {extra.COLUMN} and {lettered.COLUMN} are filled in."""
+    prefill: str = ""
+    """How the model's turn opens, such as `<think>`. Rewards see it, and it is not trained on."""
     hidden_columns: tuple[str, ...] = ()
     """Columns that look like part of the problem, but that the model is not meant to see."""
     default_system: bool = True
@@ -67,7 +72,7 @@ class PromptConfig(Section):
 
     @field_validator("template")
     @classmethod
-    def _holds_the_question(cls, template: str) -> str:
-        if "{question}" not in template:
-            raise ValueError("must hold {question}")
+    def _holds_the_problem(cls, template: str) -> str:
+        if not PLACEHOLDER.search(template):
+            raise ValueError("must hold {question}, or a column as {extra.COLUMN}")
         return template

@@ -1,5 +1,6 @@
 """Settings of the reward."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
@@ -52,8 +53,25 @@ class RewardConfig(Section):
     """`builtin`, or `math_verify` for formulas too. `auto` is `builtin` where that suffices."""
     functions: tuple[RewardFunction, ...] = ()
     """Each is `file.py:name`, or has `function`, `weight` (1) and `messages` (false)."""
+    accuracy: str | None = None
+    """Your function that says right (1 or more) or wrong, in place of the built-in grader."""
+
+    @field_validator("accuracy")
+    @classmethod
+    def _names_a_function(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"(.+:)?[^\W\d]\w*", name):
+            raise ValueError("must be a reward function's name, or look like my_rewards.py:name")
+        return name
+
+    @property
+    def all_functions(self) -> tuple[RewardFunction, ...]:
+        """With the scorer, where `accuracy` alone says where that is."""
+        listed = [entry.function for entry in self.functions]
+        if self.accuracy and ":" in self.accuracy and self.accuracy not in listed:
+            return (*self.functions, RewardFunction(function=self.accuracy))
+        return self.functions
 
     @property
     def grades(self) -> bool:
         """Whether the built-in grader is on."""
-        return bool(self.correct or self.wrong_number)
+        return bool(self.correct or self.wrong_number) and not self.accuracy

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, field_serializer, field_validator
 
 HOME = "DRGRPO_HOME"  # the host's home folder, inside a container that has another
 PATHS = (
-    *("model", "data", "container", "function", "loss", "advantage"),
+    *("model", "data", "container", "function", "accuracy", "loss", "advantage"),
     *("real_model", "real_data", "vllm_python"),
 )
 

@@ -61,7 +61,7 @@ def _model_files(model: str, start: str | tuple[str, ...] = "") -> list[Path]:
 
 
 def reward_files(reward: RewardConfig) -> list[Path]:
-    return source_files(entry.function for entry in reward.functions)
+    return source_files(entry.function for entry in reward.all_functions)
 
 
 def objective_files(update: UpdateConfig) -> list[Path]:

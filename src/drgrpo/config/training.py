@@ -1,8 +1,8 @@
 """Settings of the training loop, and of the evaluation after it."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from drgrpo.config.section import Section
 
@@ -10,6 +10,7 @@ MOST_ROWS = 65_536  # completions in a step
 MOST_TOKENS = 2**27  # their tokens at the cap: each takes some 40 bytes in a step's tables
 Tokens = Annotated[int, Field(gt=0, le=131_072)]
 Samples = Annotated[int, Field(gt=0, le=4096)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -20,6 +21,8 @@ class RolloutConfig(Section):
     """Completions of each problem."""
     max_new_tokens: Tokens = 384
     """The cap on a completion, in training and validation."""
+    stop: Annotated[tuple[Stop, ...], Field(max_length=64)] = ()
+    """Strings that end a completion as finished, also in evaluation. They stay in its text."""
     temperature: PositiveFloat = 1.0
     """Of the sampler and the trainer alike."""
     top_k: Annotated[int, Field(gt=0, le=2**20)] | None = None
@@ -28,6 +31,11 @@ class RolloutConfig(Section):
     """Likewise, after top_k. Alone it is slow, as it sorts the vocabulary for every token."""
     revisit: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The largest share of a step for problems whose rewards were mixed at their last try."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _from_one_string(cls, stop: Any) -> Any:
+        return () if stop is None else (stop,) if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
     def _fits_a_step(self) -> Self:
@@ -44,7 +52,7 @@ class TrainConfig(Section):
     validate_every: PositiveInt = 25
     """Steps between validations. Step 0 and the last are always validated."""
     pass_at: Samples | None = None
-    """Validation also draws this many samples at training's temperature, for pass@k."""
+    """Validation also draws this many samples at training's temperature, for pass@k and avg@k."""
     checkpoint_every: PositiveInt = 100
     """Steps between checkpoints."""
     checkpoint_minutes: PositiveFloat = 10.0
@@ -54,7 +62,7 @@ class TrainConfig(Section):
     max_minutes: PositiveFloat | None = None
     """Ends training normally after the first step that passes this time. A linear rate follows."""
     keep_best: bool = False
-    """Saves the best model by validation reward, or else accuracy. The later wins a tie."""
+    """Saves the best by reward.accuracy, else reward, else accuracy. The later wins a tie."""
     further: bool = False
     """Carries a finished run on to `steps`, instead of training from the start."""
 
@@ -63,6 +71,6 @@ class EvaluationConfig(Section):
     max_new_tokens: Tokens = 512
     """The cap on a completion of a test problem. By default, rollout.max_new_tokens."""
     pass_at: tuple[Samples, ...] = ()
-    """Values of k, such as [1, 8], for unbiased, lenient pass@k. Rows keep the `samples`."""
+    """Values of k, such as [1, 8], for unbiased pass@k, and avg@k. Rows keep the `samples`."""
     pass_at_temperature: PositiveFloat = 1.0
     """Of those samples."""

@@ -29,7 +29,9 @@ class UpdateConfig(Section):
     extremes: PositiveInt | None = None
     """Trains only on this many of each group's best completions, and as many of its worst."""
     learning_rate: PositiveFloat = 2e-6
-    """Of AdamW, with no weight decay. With LoRA, the default is ten times higher."""
+    """Of AdamW. With LoRA, the default is ten times higher."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Of AdamW, on every trained weight."""
     schedule: Literal["constant", "linear"] = "constant"
     """`constant`, or `linear`, which falls evenly toward 0 over `steps`."""
     warmup_steps: NonNegativeInt = 0

@@ -8,11 +8,12 @@ from decimal import Decimal
 from typing import Any
 
 from drgrpo.answers import final_answer
-from drgrpo.config.data import DatasetConfig
+from drgrpo.config.data import PLACEHOLDER, DatasetConfig, PromptConfig
 from drgrpo.data.arrow import Decoders
 from drgrpo.data.limits import check_size, check_text
-from drgrpo.data.messages import is_chat, question_and_chat
+from drgrpo.data.messages import ends_in_prefill, is_chat, question_and_chat
 from drgrpo.data.problem import Problem, from_saved, is_missing, is_saved
+from drgrpo.data.prompts import composed_question
 from drgrpo.errors import UserError
 
 Row = tuple[str, dict[str, Any]]  # where it stands, as in "a.csv, line 3", and its cells
@@ -27,6 +28,19 @@ USUAL_NAMES = {
 OTHERWISE = {"question": "dataset.header=false if there is no header", "answer": "reward.functions"}
 NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?:[eE][-+]\d\d?)?")
 ASCII_DIGITS = str.maketrans("−\uff0d\uff0e", "--.") | {0xFF10 + n: ord("0") + n for n in range(10)}
+
+
+class Composed(DatasetConfig):
+    """How to read rows whose question a template makes from other columns."""
+
+    template: str
+
+
+def reading(dataset: DatasetConfig, prompt: PromptConfig) -> DatasetConfig:
+    if "{question}" in prompt.template:
+        return dataset
+    first = PLACEHOLDER.findall(prompt.template)[0][1]  # by which a table's header is found
+    return Composed(**dataset.model_dump() | {"question_column": first}, template=prompt.template)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,15 +102,23 @@ def to_problems(
             # Later rows may spell these names otherwise, but may not switch to other columns.
             found = {"question_column": asked, "answer_column": answered or config.answer_column}
             config = config.model_copy(update=found)
-        cell, messages = question_and_chat(cells[asked], where)
+        # Reward functions ask for columns by the source's own names.
+        extra = {key.strip(): row[key] for key in row if name_key(key) not in USUAL_NAMES}
+        if isinstance(config, Composed):
+            cell, messages = composed_question(config.template, extra, where), None
+        else:
+            cell, messages = question_and_chat(cells[asked], where)
+        if name_key(asked) == "messages" and ends_in_prefill(messages):
+            raise UserError(
+                f"{where}: `messages` ends in the assistant's reply, which would give the answer "
+                "away; end it with the user's turn, or name the column `prompt` for a prefill"
+            )
         question = _text(cell, "question", where)
         written = cell if isinstance(cell, str) and cell != question else None
         answer, original = typed_answer(cells, answered, decode)
         if need_answers or (isinstance(answer, Scalar) and answer != ""):
             whole, answer = answer, _plain_number(final_answer(_text(answer, "answer", where)))
             original = whole if original is None and whole != answer else original
-        # Reward functions ask for columns by the source's own names.
-        extra = {key.strip(): row[key] for key in row if name_key(key) not in USUAL_NAMES}
         problems.append(Problem(question, answer, extra, messages, original, written))
     if not problems:
         raise UserError(f"{name} holds no problems: check the `data` setting")

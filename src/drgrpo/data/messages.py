@@ -25,14 +25,21 @@ def question_and_chat(prompt: Any, where: str) -> tuple[Any, Messages | None]:
 def checked_chat(chat: Any, where: str) -> Messages:
     messages = [_checked(item, f"{where}: message {n}") for n, item in enumerate(chat, 1)]
     roles = [message["role"] for message in messages]
-    if "user" not in roles or roles[-1] not in ("user", "tool"):
+    asked = roles[:-1] if ends_in_prefill(messages) else roles
+    if "user" not in asked or asked[-1] not in ("user", "tool"):
         raise UserError(
-            f"{where}: the chat's turns are {roles!s:.200}; end it with the user's turn, as the "
-            "model writes the reply"
+            f"{where}: the chat's turns are {roles!s:.200}; end it with the user's turn, or with "
+            "the first words of the assistant's reply to that"
         )
     if not messages[last_user_turn(messages)]["content"].strip():
         raise UserError(f"{where}: the user's last message is empty; fill it in or remove the row")
     return messages
+
+
+def ends_in_prefill(messages: Messages | None) -> bool:
+    """Whether the last turn is the assistant's, which the model then carries on."""
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and not last.get("tool_calls")
 
 
 def last_user_turn(messages: Messages) -> int:

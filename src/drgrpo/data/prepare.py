@@ -9,6 +9,7 @@ from typing import Any
 from drgrpo.answers import as_number
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
+from drgrpo.data.columns import reading
 from drgrpo.data.problem import Problem, from_saved, save_split, whole_prompt
 from drgrpo.data.prompts import prompt_lengths, prompt_text
 from drgrpo.data.sources import Splits, read_source
@@ -21,9 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config, folder: Path) -> Outcome:
-    source = read_source(config.data, config.dataset, need_answers=not config.reward.functions)
+    rewarded = bool(config.reward.all_functions)
+    source = read_source(config.data, reading(config.dataset, config.prompt), not rewarded)
     _check_answers(source.splits["train"], config)
-    check_columns_are_asked(source.splits["train"], config, bool(config.reward.functions))
+    check_columns_are_asked(source.splits["train"], config, rewarded)
     splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
     splits = complete(splits, config.dataset)
 

@@ -1,6 +1,7 @@
 """Turns problems into the tokens that the model is prompted with."""
 
 import functools
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -11,15 +12,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from drgrpo.answers import MARKERS, Marker
-from drgrpo.config.data import PromptConfig
+from drgrpo.config.data import PLACEHOLDER, PromptConfig
 from drgrpo.config.load import PRESETS, read_settings
 from drgrpo.data.limits import check_text
-from drgrpo.data.messages import Messages, last_user_turn
+from drgrpo.data.messages import Messages, ends_in_prefill, last_user_turn
 from drgrpo.data.problem import Problem, is_missing
 from drgrpo.errors import UserError
 
-# Not str.format: templates are full of other braces, as in \boxed{}.
-PLACEHOLDER = re.compile(r"\{(?:question|(extra|lettered)\.([^{}]+))\}")
 # Llama 3's chat template would put today's date in every prompt, and no run could be repeated.
 CHAT_DATE = "26 Jul 2024"
 BATCH = 1024  # the tokenizer's working memory is many times that of the ids
@@ -30,10 +29,12 @@ MASK = "\ud800"  # in no text, as `check_text` refuses it
 
 
 def prompt_text(problem: Problem, config: PromptConfig, tokenizer: Any = None) -> str | Messages:
-    """What reward functions see: the template, filled in, or a chat problem's messages."""
+    """What reward functions see: the template, filled in, or a chat less its prefill."""
     if problem.messages is None:
         return _plain_prompt(problem, config, tokenizer)
     messages = [dict(message) for message in problem.messages]
+    if ends_in_prefill(messages):
+        messages.pop()
     if problem.bare:
         messages[0]["content"] = _plain_prompt(problem, config, tokenizer)
     elif config.template not in _preset_templates():
@@ -44,12 +45,18 @@ def prompt_text(problem: Problem, config: PromptConfig, tokenizer: Any = None) -
     return messages
 
 
+def prefill(problem: Problem, config: PromptConfig) -> str:
+    """How the model's turn opens. A chat's own opening takes the place of the setting."""
+    messages = problem.messages
+    return messages[-1]["content"] if messages and ends_in_prefill(messages) else config.prefill
+
+
 def asked_marker(problem: Problem, config: PromptConfig) -> Marker:
     """The format that the prompt names last. A preset's template yields to a system message."""
     texts = [message["content"] for message in _as_chat(prompt_text(problem, config), config)]
     if config.system in texts and config.template in _preset_templates():
         texts.append(config.system)
-    wording = "\n".join(texts)
+    wording = "\n".join([*texts, prefill(problem, config)])
     last = max(MARKERS, key=lambda marker: wording.rfind(MARKERS[marker]))
     return last if MARKERS[last] in wording else "hashes"
 
@@ -115,6 +122,16 @@ def _generation_prompt(tokenizer: Any, template: str) -> str:
         return ""
 
 
+def composed_question(template: str, columns: dict[str, Any], where: str) -> str:
+    """Where a template is made of other columns alone, what it gives is the question."""
+    for _, column in PLACEHOLDER.findall(template):
+        if column not in columns:
+            raise UserError(
+                f"{where}: prompt.template uses {column!r}, which is none of {[*columns]}"
+            )
+    return _filled(template, "", Problem("", "", columns))
+
+
 def _filled(template: str, question: str, problem: Problem) -> str:
     def fill(placeholder: re.Match[str]) -> str:
         form, column = placeholder.groups()
@@ -164,13 +181,14 @@ def _encode(problems: Sequence[Problem], tokenizer: Any, config: PromptConfig) -
         asked = replace(problem, messages=None) if problem.bare else problem
         prompt = prompt_text(asked, config, tokenizer)
         rows.setdefault(_skips_chat_template(prompt, config, tokenizer), []).append(row)
-        chats.append(_as_chat(prompt, config))
+        own = [{"role": "assistant", "content": prefill(problem, config)}]
+        chats.append(_as_chat(prompt, config) + own * ends_in_prefill(problem.messages))
         for message in chats[-1]:
             check_text(message["content"], f"the prompt of {problem.question[:60]!r}")
 
     ids: dict[int, list[int]] = {}
     for skips, some in rows.items():
-        encode = _encode_as_written if skips else functools.partial(_encode_turns, config=config)
+        encode = functools.partial(_encode_as_written if skips else _encode_turns, config=config)
         part = [chats[row] for row in some]
         bos = tokenizer.bos_token
         turns = (message for chat in part for message in chat)
@@ -183,13 +201,19 @@ def _encode(problems: Sequence[Problem], tokenizer: Any, config: PromptConfig) -
     return [ids[row] for row in range(len(problems))]
 
 
-def _encode_as_written(chats: list[Messages], tokenizer: Any) -> list[list[int]]:
-    texts = ["\n\n".join(m["content"] for m in chat if m["content"]) for chat in chats]
+def _encode_as_written(
+    chats: list[Messages], tokenizer: Any, config: PromptConfig
+) -> list[list[int]]:
+    texts = [
+        "\n\n".join(m["content"] for m in chat if m["content"])
+        + ("" if ends_in_prefill(chat) else config.prefill)
+        for chat in chats
+    ]
     return tokenizer(texts, verbose=False)["input_ids"]
 
 
 def _encode_turns(chats: list[Messages], tokenizer: Any, config: PromptConfig) -> list[list[int]]:
-    """Only the chat template writes special tokens, BOS among them. In a turn they stay text."""
+    """Only the chat template and prompt.prefill write special tokens. In a turn they stay text."""
     names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     special = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
 
@@ -197,7 +221,9 @@ def _encode_turns(chats: list[Messages], tokenizer: Any, config: PromptConfig) -
         return special.sub(lambda found: MASK.join(found[0]), text) if names else text
 
     chats = [[m | {"content": masked(m["content"])} for m in chat] for chat in chats]
-    texts = _in_chat_template(chats, tokenizer, config)
+    # After the generation prompt, as a template may trim a last turn or move its thoughts.
+    openings = [c.pop()["content"] if ends_in_prefill(c) else config.prefill for c in chats]
+    texts = list(map(operator.add, _in_chat_template(chats, tokenizer, config), openings))
     encode = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
     ids = encode(["" if MASK in text else text for text in texts])["input_ids"]
     for row, text in enumerate(texts):

@@ -10,10 +10,10 @@ from drgrpo.data import Problem
 
 class Episode(NamedTuple):
     problem: Problem
-    completion: str
-    tokens: int
+    completion: str  # with its prefill
+    tokens: int  # that were sampled
     finished: bool  # rather than cut off at the cap
-    right: bool | None  # by reward.grading, even if it was cut off. None is no grade.
+    right: bool | None  # by reward.accuracy or .grading, even if it was cut off. None is no grade.
     reward: float  # NaN is no verdict, here and in the parts
     parts: dict[str, float]  # unweighted, by function
     logged: dict[str, float]  # the means of what the functions logged about its batch

@@ -1,25 +1,23 @@
 """Has the model attempt problems, and scores each attempt: in training, validation and tests."""
 
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from drgrpo.config import Config
 from drgrpo.data import Problem
-from drgrpo.data.prompts import encode_prompts, prompt_text
+from drgrpo.data.prompts import encode_prompts, prefill, prompt_text
 from drgrpo.episodes.episode import Episode
+from drgrpo.episodes.seeding import seeded
 from drgrpo.errors import UserError
 from drgrpo.progress import progress
 from drgrpo.rewards.functions import CompletionError
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout import Engine, Rollout
+from drgrpo.rollout.stops import StopStrings
 from drgrpo.rollout.text import completion_texts, token_lists
 
 
@@ -48,15 +46,21 @@ class Task:
     tokenizer: Any
     rewards: Rewards
 
+    @cached_property
+    def stop(self) -> StopStrings | None:
+        strings = self.config.rollout.stop
+        return StopStrings(self.tokenizer, strings) if strings else None
+
     def play(
         self,
         problems: Sequence[Problem],
         prompts: list[list[int]],
         draw: Draw,
-        step: int | None,
+        step: int,
         on_progress: Callable[[int], None] | None = None,
+        verdicts_only: bool = False,
     ) -> Played:
-        """`step` counts the updates made so far. With None, the user's functions are not called."""
+        """`step` counts the updates made so far. `verdicts_only` is as for `Rewards`."""
         asked = [problem for problem in problems for _ in range(draw.group_size)]
         read: list[Any] = [None] * len(asked)
 
@@ -64,18 +68,19 @@ class Task:
             """While the others decode, and on this thread: math-verify's time-outs are signals."""
             said = completion_texts(part, self.tokenizer), token_lists(part), part.finished.tolist()
             for row, text, ids, finished in zip(rows, *said, strict=True):
+                text = prefill(asked[row], self.config.prompt) + text
                 read[row] = text, ids, finished, self.rewards.grade(text, asked[row])
 
         started = time.perf_counter()
         rollout = self.engine.generate(
-            prompts, **draw._asdict(), on_progress=on_progress, on_finished=grade
+            prompts, **draw._asdict(), stop=self.stop, on_progress=on_progress, on_finished=grade
         )
         rolled_out = time.perf_counter()
 
         # A user's function gets all the rows in one call, as it may compare them.
         texts, ids, finished, right = zip(*read, strict=True)
         shown = [prompt_text(problem, self.config.prompt, self.tokenizer) for problem in problems]
-        with _seeded(f"{draw.seed} {draw.first_row} {step}"):
+        with seeded(f"{draw.seed} {draw.first_row} {step}"):
             scores = self.rewards(
                 asked,
                 [prompt for prompt in shown for _ in range(draw.group_size)],
@@ -86,9 +91,10 @@ class Task:
                 steps=max(self.config.steps, 1),  # a user's schedule may divide by it
                 group_size=draw.group_size,
                 right=right,
+                verdicts_only=verdicts_only,
             )
         parts = [{name: of[row] for name, of in scores.parts.items()} for row in range(len(asked))]
-        columns = asked, texts, map(len, ids), finished, right, scores.total, parts
+        columns = asked, texts, map(len, ids), finished, scores.right, scores.total, parts
         episodes = list(map(Episode, *columns, repeat(scores.logged)))
         rewarding = time.perf_counter() - rolled_out
         seconds = {"seconds_rollout": rolled_out - started, "seconds_reward": rewarding}
@@ -104,29 +110,20 @@ class Task:
                 "have it return None for any that it cannot judge"
             ) from error
 
-    def sample(self, problems: Sequence[Problem], draw: Draw) -> list[list[Episode]]:
-        """A group of each, for pass@k: graded, but not shown to the user's functions."""
-        episodes, size = self._held_out("Sampling", problems, draw, None), draw.group_size
+    def sample(self, problems: Sequence[Problem], draw: Draw, step: int) -> list[list[Episode]]:
+        """A group of each, for pass@k: of the user's functions, only the scorer sees them."""
+        episodes = self._held_out("Sampling", problems, draw, step, verdicts_only=True)
+        size = draw.group_size
         return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     def _held_out(
-        self, label: str, problems: Sequence[Problem], draw: Draw, step: int | None
+        self,
+        label: str,
+        problems: Sequence[Problem],
+        draw: Draw,
+        step: int,
+        verdicts_only: bool = False,
     ) -> list[Episode]:
         prompts = encode_prompts(problems, self.tokenizer, self.config.prompt)
         with progress(label, len(prompts) * draw.group_size) as advance:
-            return self.play(problems, prompts, draw, step, advance).episodes
-
-
-@contextmanager
-def _seeded(seed: str) -> Iterator[None]:
-    """A reward's random numbers depend on the step alone, so a resumed run draws the same ones."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(random.getrandbits(32))
-            torch.default_generator.manual_seed(random.getrandbits(63))
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+            return self.play(problems, prompts, draw, step, advance, verdicts_only).episodes

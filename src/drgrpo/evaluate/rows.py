@@ -4,7 +4,8 @@ It holds the problem (`index`, `question`, `answer`, a chat's `messages`), the `
 count of `tokens` and whether it `finished`, and the `strict` and `lenient` grades with the
 `marker`, `checker` (null with the grader off) and `grader` version (1 if absent) behind them.
 Reward functions add the total `reward` and the unweighted `rewards`,
-and pass@k adds the `samples`.
+and pass@k adds the `samples`. With reward.accuracy, `scorer` names the one of the `rewards` that
+judges, and `samples_right` has its verdicts on the samples.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from drgrpo.episodes.episode import Episode
 from drgrpo.errors import UserError
 from drgrpo.evaluate import first_grader, second_grader
 from drgrpo.rewards import checkers
-from drgrpo.rewards.scoring import Rewards
+from drgrpo.rewards.scoring import Rewards, says_right
 
 FORMAT = 1
 GRADERS = {1: first_grader, 2: second_grader, checkers.GRADER: checkers}
@@ -27,6 +28,7 @@ def as_row(index: int, episode: Episode, rewards: Rewards) -> dict[str, Any]:
     checker = config.checker.replace("auto", "builtin") if config.grades else None
     row |= {"grader": checkers.GRADER, "marker": marker, "checker": checker}
     row |= episode.rewards() if rewards.functions else {}
+    row |= {"scorer": rewards.scorer} if rewards.scorer else {}
     row["strict"], row["lenient"] = regrade(row) if is_graded(row) else (None, None)
     return row
 
@@ -37,6 +39,17 @@ def regrade(row: Row) -> tuple[bool, bool]:
     checker, marker = row.get("checker", "builtin"), row.get("marker", "hashes")
     lenient = matches(*graded, checker, None)
     return lenient and matches(*graded, checker, marker), lenient
+
+
+def verdict(row: Row) -> bool | None:
+    """Whether it is right: by the user's scorer, or else by its stored lenient grade."""
+    return says_right(row["rewards"][row["scorer"]]) if "scorer" in row else row["lenient"]
+
+
+def right_samples(row: Row) -> int:
+    if "scorer" in row:
+        return sum(map(bool, row["samples_right"]))
+    return sum(regrade({**row, "completion": sample})[1] for sample in row["samples"])
 
 
 def is_formatted(row: Row) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from drgrpo.evaluate.scores import main_grading
+
 
 class Score(NamedTuple):
-    name: str  # accuracy, reward or reward/NAME
+    name: str  # accuracy, avg@K, pass@K, reward or reward/NAME
     values: list[str]  # before and after, or only one where nothing was trained
     note: str
 
@@ -15,12 +17,18 @@ class Score(NamedTuple):
 
 def in_words(summary: Mapping[str, Any], trained: bool = True) -> list[Score]:
     models, scores = ("before", "after") if trained else ("before",), []
-    if "gain" in summary:
-        gain, start = summary["gain"]["lenient"], summary["before"]["lenient"]
-        values = [f"{summary[model]['lenient']['accuracy']:.1f}%" for model in models]
+    if grading := main_grading(summary):
+        gain, start = summary["gain"][grading], summary["before"][grading]
+        values = [f"{summary[model][grading]['accuracy']:.1f}%" for model in models]
         change = f"{gain['points']:+.1f} points{_interval(gain, '+.1f')}"
         note = change if trained else f"untrained{_interval(start, '.1f')}"
         scores.append(Score("accuracy", values, note))
+    for kind in ("avg", "pass"):
+        for k in summary["before"].get(f"{kind}_at", ()):
+            shares = [summary[model][f"{kind}_at"][k] for model in models]
+            interval = _interval(summary["avg_gain"], "+.1f") if kind == "avg" else ""
+            note = f"{shares[-1] - shares[0]:+.1f} points{interval}" if trained else "untrained"
+            scores.append(Score(f"{kind}@{k}", [f"{share:.1f}%" for share in shares], note))
     for name, means in summary.get("rewards", {}).items():
         values = [f"{means[model]['mean']:.3f}" if model in means else "none" for model in models]
         if not trained:

@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 from drgrpo.errors import UserError
 from drgrpo.rollout import Engine
+from drgrpo.rollout.stops import StopStrings
 from drgrpo.rollout.text import token_lists
 
 
 class EngineRollout:
     """`GRPOTrainer(..., rollout_func=EngineRollout())` samples with the trainer's current weights.
 
-    Lengths, temperature, top-k, top-p, stop tokens and the chat template are the trainer's.
+    Lengths, temperature, top-k, top-p, stop tokens and the chat template are the trainer's, and
+    so are the `stop_strings` in its `generation_kwargs`.
     `kernels` and `memory_gib` are as for `Engine`.
     """
 
@@ -39,6 +41,7 @@ class EngineRollout:
             self._seed(trainer),
             top_k=settings.top_k or None,
             top_p=settings.top_p,
+            stop=self._stop,
         )
         rows = zip(rollout.logprobs.tolist(), rollout.lengths.tolist(), strict=True)
         return {
@@ -54,6 +57,9 @@ class EngineRollout:
                 f"EngineRollout cannot honour {', '.join(refused)}: "
                 "change that in the GRPOTrainer, or drop its rollout_func."
             )
+        strings = (trainer.args.generation_kwargs or {}).get("stop_strings")
+        strings = [strings] if isinstance(strings, str) else strings
+        self._stop = StopStrings(trainer.processing_class, strings) if strings else None
         self._engine = Engine(
             model,
             vocab_size=model.config.vocab_size,  # TRL's softmax includes the unused rows
@@ -84,7 +90,10 @@ def _unsupported(trainer: Any, model: Any) -> list[str]:
     asked = {
         "min_p": settings.min_p,
         "repetition_penalty": settings.repetition_penalty != 1,
-        "generation_kwargs": settings.generation_kwargs,
+        "generation_kwargs": {*(settings.generation_kwargs or ())} - {"stop_strings"},
+        # TRL takes every row that does not end in EOS for cut off, and would train on none.
+        "mask_truncated_completions with stop_strings": settings.mask_truncated_completions
+        and (settings.generation_kwargs or {}).get("stop_strings"),
         "max_completion_length=None": settings.max_completion_length is None,
         "use_vllm": settings.use_vllm,
         "vllm_structured_outputs_regex": settings.vllm_structured_outputs_regex,

@@ -20,7 +20,7 @@ STANDS_FOR = {
     "the tokenizer's files": ("model",),
     "the model's config.json": ("model",),
     "the model's files": ("model",),
-    "the rewards' files": ("reward.functions",),
+    "the rewards' files": ("reward.functions", "reward.accuracy"),
     "the objective's files": ("update.loss", "update.advantage"),
 }
 
@@ -90,4 +90,4 @@ def _without_path(name: str, value: Any) -> Any:
     """A function keeps its name. Of a model or a data set, only the content is left."""
     if name == "reward.functions":
         return [entry | {"function": entry["function"].rpartition(":")[2]} for entry in value]
-    return value and value.rpartition(":")[2] if name.startswith("update.") else None
+    return value and value.rpartition(":")[2] if "." in name else None

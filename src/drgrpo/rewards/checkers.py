@@ -56,7 +56,7 @@ def require_checker(checker: Checker) -> None:
 
 def check_references(problems: Sequence[Problem], config: RewardConfig) -> None:
     """Stops at references that a right answer would not match, unless the user chose a checker."""
-    if not (config.correct or config.wrong_number):
+    if not config.grades:
         return
     references = Counter((p.answer, isinstance(p.original_answer, list | dict)) for p in problems)
     faulty: dict[str, list[str]] = defaultdict(list)

@@ -28,6 +28,7 @@ class Scores:
     total: list[float]
     parts: dict[str, list[float]]
     logged: dict[str, float]  # the means of what the functions gave to log_metric
+    right: Sequence[bool | None]  # by the scorer, or else by the built-in grader
 
 
 class Rewards:
@@ -42,10 +43,25 @@ class Rewards:
         require_checker(config.checker)
         self.config, self.prompt = config, prompt or PromptConfig()
         self.functions: dict[str, UserReward] = {}
-        given = [*map(UserReward.load, config.functions), *map(UserReward.wrap, functions)]
+        given = [*map(UserReward.load, config.all_functions), *map(UserReward.wrap, functions)]
         for position, function in enumerate(given, 1):
             taken = function.name in (BUILT_IN, *self.functions)
             self.functions[f"{function.name}_{position}" if taken else function.name] = function
+        self.scorer = self._scorer()  # its key in `functions`
+
+    def _scorer(self) -> str | None:
+        if (name := self.config.accuracy) is None:
+            return None
+        sources = (entry.function for entry in self.config.all_functions)
+        by_source = dict(zip(sources, self.functions, strict=False))
+        named = [key for key, function in self.functions.items() if name in (key, function.name)]
+        if name in by_source or len(named) == 1:
+            return by_source.get(name) or named[0]
+        known = ", ".join(function.name for function in self.functions.values()) or "none given"
+        raise UserError(
+            f"reward.accuracy is {name!r}, which names {len(named) or 'none'} of the reward "
+            f"functions ({known}): name one of them, or write it as file.py:name"
+        )
 
     def __call__(
         self,
@@ -55,32 +71,36 @@ class Rewards:
         completion_ids: Sequence[Sequence[int]],
         finished: Sequence[bool],
         *,
-        step: int | None = 0,
+        step: int = 0,
         steps: int = 0,
         group_size: int | None = None,
         right: Sequence[bool | None] | None = None,
+        verdicts_only: bool = False,
     ) -> Scores:
         """Every list has one entry per completion. `step` counts the updates made so far.
 
-        With None for it, the user's functions are left out. `right` is what `grade` gives, for a
-        caller who has it already. With no `group_size`, the completions are one group.
+        `right` is what `grade` gives, for a caller who has it already. With no `group_size`, the
+        completions are one group. `verdicts_only` calls none of the functions but the scorer.
         """
         counted = [bool(ended) or self.config.cut_off is None for ended in finished]
         right = right or list(map(self.grade, completions, problems))
         parts = {BUILT_IN: list(map(self._built_in, completions, problems, right, counted))}
         weights = [1.0]
 
-        batch = Batch(problems, prompts, completions, completion_ids, step or 0, steps)
-        for name, function in self.functions.items() if step is not None else ():
-            parts[name] = function(batch)
-            weights.append(function.weight)
+        batch = Batch(problems, prompts, completions, completion_ids, step, steps)
+        for name, function in self.functions.items():
+            if name == self.scorer or not verdicts_only:
+                parts[name] = function(batch)
+                weights.append(function.weight)
+        if self.scorer:
+            right = list(map(says_right, parts[self.scorer]))
         total = [_weighted_sum(row, weights) for row in zip(*parts.values(), strict=True)]
         logged = {f"{k}_logged" if k in parts else k: fmean(v) for k, v in batch.metrics.items()}
 
         size = group_size or len(total)
         for group in (slice(start, start + size) for start in range(0, len(total), size)):
             total[group] = self._with_cut_offs(total[group], counted[group])
-        return Scores(total, parts, logged)
+        return Scores(total, parts, logged, right)
 
     def marker(self, problem: Problem) -> Marker:
         """The strict format."""
@@ -118,6 +138,11 @@ class Rewards:
         return [
             reward if counts else cut_off for reward, counts in zip(group, counted, strict=True)
         ]
+
+
+def says_right(score: float | None) -> bool | None:
+    """A scorer's partial credit is a reward, but no right answer."""
+    return None if score is None or math.isnan(score) else score >= 1
 
 
 def require_functions(functions: Any) -> None:

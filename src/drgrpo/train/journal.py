@@ -10,7 +10,12 @@ from drgrpo.train.folders import write_failure
 from drgrpo.train.state import Row, RunState
 
 LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share")
-VALIDATED = ("validation_reward", "validation_accuracy")
+VALIDATED = (
+    "validation_reward",
+    "validation_accuracy",
+    "validation_avg_at_k",
+    "validation_pass_at_k",
+)
 log = logging.getLogger(__name__)
 
 

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, trainer: Trainer, inputs: Inputs, journal: Journal) -> None:
         self.trainer, self.config, self.journal = trainer, trainer.config, journal
-        self.best_by = "validation_reward" if trainer.rewards.functions else "validation_accuracy"
+        by_reward = trainer.rewards.functions and not trainer.rewards.scorer
+        self.best_by = "validation_reward" if by_reward else "validation_accuracy"
         judged = (trainer.rewards.functions or each.answer for each in trainer.validation)
         if self.config.train.keep_best and not any(judged):
             raise UserError(

@@ -10,6 +10,7 @@ from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import load_split
+from drgrpo.episodes.saved import SavedPrompt
 from drgrpo.model.saving import save_model
 from drgrpo.records.files import write_atomically
 from drgrpo.records.inputs import Inputs
@@ -66,8 +67,10 @@ def _leave_model(run: Run, folder: Path) -> None:
     if run.config.update.lora_rank:
         with whole_folder(folder / weights.FOLDER) as adapter:
             weights.save(trainer.tokenizer, adapter)
+            SavedPrompt.of(run.config).write(adapter)
     with whole_folder(folder / "model") as model:
         save_model(trainer.model, trainer.tokenizer, model, weights.whole())
+        SavedPrompt.of(run.config).write(model)
 
 
 def _details(state: RunState) -> dict[str, Any]:

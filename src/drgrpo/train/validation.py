@@ -14,9 +14,11 @@ def validate(task: Task, problems: list[Problem], step: int) -> dict[str, float]
     if mine:
         episodes = task.answer(mine, cap, step)
         scores = [{"accuracy": each.right} | reward_values(each.rewards()) for each in episodes]
-    if (k := config.train.pass_at) and any(each["accuracy"] is not None for each in scores):
+    judged = (task.rewards.scorer or each["accuracy"] is not None for each in scores)
+    if (k := config.train.pass_at) and any(judged):
         first = ranks.share(list(range(len(problems))))[0]
         draw = Draw(k, cap, config.rollout.temperature, config.seed, first_row=first * k)
-        groups = ([each.right for each in group] for group in task.sample(mine, draw))
-        scores += [{"pass_at_k": any(right)} for right in groups if None not in right]
+        groups = ([each.right for each in group] for group in task.sample(mine, draw, step))
+        counts = [right.count(True) for right in groups if right.count(None) < k]
+        scores += [{"pass_at_k": count > 0, "avg_at_k": count / k} for count in counts]
     return {f"validation_{name}": mean for name, mean in means(ranks.gather(scores)).items()}

@@ -58,7 +58,11 @@ class Updater:
         self.weights, self.objective = weights, objective
         config = self.config = objective.config
         self.optimizer = torch.optim.AdamW(
-            weights.trained.values(), config.learning_rate, config.betas, weight_decay=0, fused=True
+            weights.trained.values(),
+            config.learning_rate,
+            config.betas,
+            weight_decay=config.weight_decay,
+            fused=True,
         )
         self._passes, self.micro_batch_tokens = passes, passes.tokens
         ops = reference
