@@ -27,6 +27,23 @@ TINY = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+TRAITS = {
+    "smollm3": {"no_rope_layer_interval": 2},
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "intermediate_size": 64,
+        "shared_intermediate_size": 256,
+        "mamba_n_heads": 8,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.07,
+        "residual_multiplier": 0.263,
+        "logits_scaling": 2.0,
+        "rms_norm_eps": 0.01,
+    },
+}
 
 
 def pytest_runtest_setup(item):
@@ -77,7 +94,8 @@ def tiny_model():
 
     def make(family="qwen2", seed=0, **changes):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | changes))
+        settings = TINY | TRAITS.get(family, {}) | changes
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.ndim == 1:

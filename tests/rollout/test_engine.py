@@ -22,6 +22,8 @@ MODELS = {
     "qwen2": {"family": "qwen2"},
     "qwen2-yarn": {"family": "qwen2", "rope_parameters": YARN},
     "qwen3": {"family": "qwen3", "head_dim": 128},
+    "smollm3": {"family": "smollm3"},
+    "granite": {"family": "granitemoehybrid"},
     "llama3": {"family": "llama", "tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE},
 }
 
@@ -179,7 +181,7 @@ def test_nan_weights_are_named(tiny_model, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["cute", "torch"])
-@pytest.mark.parametrize("name", ["qwen2", "qwen3", "llama3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "llama3", "smollm3", "granite"])
 def test_on_a_gpu_logprobs_are_as_close_as_transformers_bf16(tiny_model, name, kernels):
     exact, rounded = (tiny_model(**MODELS[name]).cuda() for _ in range(2))
     rounded.bfloat16().model.rotary_emb = exact.model.rotary_emb

@@ -34,7 +34,7 @@ def moved(model, dtype=torch.float32, size=0.02):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "smollm3", "granitemoehybrid"])
 def test_peft_reads_the_adapter_and_has_its_logits_and_gradient(
     tiny_model, tiny_model_folder, random_batch, family, by_hand
 ):

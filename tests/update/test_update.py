@@ -91,7 +91,7 @@ def naive_update(model, config, prompts, rollout, rewards, reference=None):
     cap=st.integers(1, 12),
     budget=st.integers(1, 120),
     tied=st.sampled_from([(), (0,), (1,)]),
-    family=st.sampled_from(["qwen2", "qwen3", "llama"]),
+    family=st.sampled_from(["qwen2", "qwen3", "llama", "smollm3", "granitemoehybrid"]),
     tied_embeddings=st.booleans(),
     by_hand=st.booleans(),
 )
@@ -130,7 +130,7 @@ def test_recomputing_keeps_less_and_gives_the_same_gradient(tiny_model, random_b
     assert few_kept < all_kept / 4
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "smollm3", "granitemoehybrid"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_hand_written_pass_is_autograds(tiny_model, random_batch, family, recompute):
     ours, plain = tiny_model(family), tiny_model(family)
@@ -292,7 +292,13 @@ def test_the_divisor_is_the_cap_even_when_every_row_stops_early(tiny_model):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "by_hand", "recompute"),
-    [("qwen2", True, False), ("qwen3", True, True), ("qwen2", False, False)],
+    [
+        ("qwen2", True, False),
+        ("qwen3", True, True),
+        ("qwen2", False, False),
+        ("smollm3", True, False),
+        ("granitemoehybrid", True, False),
+    ],
 )
 def test_the_gpu_gradient_is_as_close_as_bf16_allows_and_compiles_once(
     tiny_model, random_batch, family, by_hand, recompute

@@ -11,22 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from drgrpo.errors import UserError
 from drgrpo.model.attention import packed_attention
+from drgrpo.model.families import FAMILIES
 from drgrpo.model.packing import Packed
 from drgrpo.model.shape import Shape
 from drgrpo_kernels.attention import rotate
-
-# Each of our weights, and the transformers parameters stacked in it.
-LAYER_PARTS = {
-    "attention_norm": ["input_layernorm.weight"],
-    "qkv": [f"self_attn.{x}_proj.weight" for x in "qkv"],
-    "qkv_bias": [f"self_attn.{x}_proj.bias" for x in "qkv"],
-    "query_norm": ["self_attn.q_norm.weight"],
-    "key_norm": ["self_attn.k_norm.weight"],
-    "out": ["self_attn.o_proj.weight"],
-    "mlp_norm": ["post_attention_layernorm.weight"],
-    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "down": ["mlp.down_proj.weight"],
-}
 
 
 class Layer(nn.Module):
@@ -94,7 +82,7 @@ class Decoder(nn.Module):
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device | None = None) -> None:
         super().__init__()
         self.device = device or model.device
-        self.shape = Shape.of(model.config)
+        self.shape, family = Shape.of(model.config), FAMILIES[model.config.model_type]
         self.recompute = False  # run each layer again in the backward pass, to keep less
         self.layers = [Layer(self.shape) for _ in range(self.shape.layers)]
         # By transformers' names: the weight of ours that holds each, and its rows there.
@@ -105,7 +93,7 @@ class Decoder(nn.Module):
         self._allocate(self, "untied_head", ["lm_head.weight"], source, dtype)
         for index, layer in enumerate(self.layers):
             self.add_module(f"layer{index}", layer)
-            for name, parts in LAYER_PARTS.items():
+            for name, parts in family.parts.items():
                 names = [f"model.layers.{index}.{part}" for part in parts]
                 self._allocate(layer, name, names, source, dtype)
         _check_covered(source, self.places)
@@ -113,7 +101,12 @@ class Decoder(nn.Module):
         # Built anew, since model.to(bfloat16) rounds the model's own frequencies.
         rotary = type(model.model.rotary_emb)(model.config)
         self.register_buffer("frequencies", rotary.inv_freq.to(self.device, torch.float32))
-        self.rope_scale = float(rotary.attention_scaling)
+        self._has_rope = family.has_rope(model.config)
+        # No kernel knows of multipliers: they move to the angles, and to a pass's two ends.
+        embedding, scores, residual, self._logits_scale = family.multipliers(model.config)
+        self._embedding_scale = embedding / residual
+        self._head_scale = (scores * self.shape.head_size**0.5) ** 0.5 if scores else 1.0
+        self.rope_scale = float(rotary.attention_scaling) * self._head_scale
         self.load(model)
 
     @property
@@ -135,18 +128,34 @@ class Decoder(nn.Module):
         angles = positions[:, None] * self.frequencies
         return torch.cat([angles.cos(), angles.sin()], -1) * self.rope_scale
 
+    def by_layer(self, rope: Tensor) -> list[Tensor]:
+        """Each layer's angles. Those of a layer without RoPE are 0."""
+        if all(self._has_rope):
+            return [rope] * len(self.layers)
+        still = torch.zeros_like(rope)
+        still[:, : self.shape.head_size // 2] = self._head_scale
+        return [rope if self._has_rope[index] else still for index in range(len(self.layers))]
+
+    def entering(self, x: Tensor) -> Tensor:
+        """From embeddings to the first layer's input, and likewise back for their gradients."""
+        return x if self._embedding_scale == 1 else x * self._embedding_scale
+
+    def leaving(self, normed: Tensor) -> Tensor:
+        """From the last norm's output to the head's input, and likewise back."""
+        return normed if self._logits_scale == 1 else normed * self._logits_scale
+
     def forward(self, packed: Packed) -> Tensor:
-        """The normalised last hidden states, [T, width]."""
-        x = F.embedding(packed.tokens, self.embedding)
-        rope = self.rope(packed.positions)
-        for layer in self.layers:
+        """The head's input, [T, width]."""
+        x = self.entering(F.embedding(packed.tokens, self.embedding))
+        ropes = self.by_layer(self.rope(packed.positions))
+        for layer, rope in zip(self.layers, ropes, strict=True):
             if self.recompute and torch.is_grad_enabled():
                 x = checkpoint(
                     layer, x, rope, packed, use_reentrant=False, preserve_rng_state=False
                 )
             else:
                 x = layer(x, rope, packed)
-        return F.rms_norm(x, self.final_norm.shape, self.final_norm, self.shape.norm_eps)
+        return self.leaving(F.rms_norm(x, x.shape[1:], self.final_norm, self.shape.norm_eps))
 
     def _allocate(
         self,

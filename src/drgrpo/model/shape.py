@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from drgrpo.errors import UserError
+from drgrpo.model.families import FAMILIES
 
-FAMILIES = ("llama", "qwen2", "qwen3")
 # The other kinds change their frequencies as a sequence grows.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 SIZES = (
@@ -45,25 +45,26 @@ class Shape:
         if trait := _unsupported_trait(config):
             raise UserError(
                 f"{config.name_or_path or 'The model'} {trait}, which is not supported: "
-                "set `model` to a dense Qwen2, Qwen3 or Llama checkpoint."
+                f"set `model` to a dense one of {', '.join(f.name for f in FAMILIES.values())}."
             )
         if fault := _impossible_value(config):
             raise UserError(
                 f"{config.name_or_path or 'The model'} has {fault}: mend its config.json, "
                 "or set `model` to another checkpoint."
             )
-        heads = config.num_attention_heads
+        heads, family = config.num_attention_heads, FAMILIES[config.model_type]
         return cls(
             layers=config.num_hidden_layers,
             width=config.hidden_size,
-            mlp_width=config.intermediate_size,
+            mlp_width=getattr(config, family.mlp_width),
             query_heads=heads,
             kv_heads=config.num_key_value_heads,
             head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
             vocab_rows=config.vocab_size,
-            norm_eps=config.rms_norm_eps,
-            qkv_bias=config.model_type == "qwen2",
-            head_norms=config.model_type == "qwen3",
+            # The residual stream is kept divided by its multiplier, which only the norms notice.
+            norm_eps=config.rms_norm_eps / family.multipliers(config).residual ** 2,
+            qkv_bias=family.qkv_bias,
+            head_norms=family.head_norms,
         )
 
     @property
@@ -82,6 +83,8 @@ class Shape:
 def _unsupported_trait(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"is of the family {config.model_type!r}"
+    if trait := FAMILIES[config.model_type].unsupported(config):
+        return trait
     if getattr(config, "quantization_config", None):
         return "is quantised"
     if config.hidden_act != "silu":

@@ -65,13 +65,16 @@ class Prefill:
 
     def _compute(self, chunk: Chunk) -> None:
         decoder, cache, shape = self._decoder, self._cache, self._decoder.shape
-        x, rope = decoder.embedding[chunk.tokens], decoder.rope(chunk.positions)
+        x = decoder.entering(decoder.embedding[chunk.tokens])
+        ropes = decoder.by_layer(decoder.rope(chunk.positions))
         head = torch.arange(shape.kv_heads, device=x.device)
         own, seen = (
             ((places // PAGE * shape.kv_heads)[:, None] + head) * PAGE + (places % PAGE)[:, None]
             for places in (chunk.places, chunk.key_places)
         )
-        for layer, *stored in zip(decoder.layers, cache.keys, cache.values, strict=True):
+        for layer, rope, *stored in zip(
+            decoder.layers, ropes, cache.keys, cache.values, strict=True
+        ):
             qkv = layer.normalise_heads(self._products.before_attention(x, layer))
             turning, v = qkv.unflatten(1, (-1, shape.head_size)).tensor_split([-shape.kv_heads], 1)
             q, k = rotate(turning, rope).to(x.dtype).tensor_split([shape.query_heads], 1)

@@ -69,13 +69,16 @@ class Step:
         rows, logits = cache.rows[:count], cache.logits[:count]
         rope = self._rope.new_empty(count, self._rope.shape[1])
         look_up = lookup.look_up if self._cute else lookup.reference
-        x = look_up(decoder.embedding, self._rope, rows, cache.lanes[:count], rope)
-        for layer, keys, values in zip(decoder.layers, cache.keys, cache.values, strict=True):
+        x = decoder.entering(
+            look_up(decoder.embedding, self._rope, rows, cache.lanes[:count], rope)
+        )
+        layers = zip(decoder.layers, decoder.by_layer(rope), cache.keys, cache.values, strict=True)
+        for layer, angles, keys, values in layers:
             qkv = products.before_attention(x, layer)
             norms = layer.query_norm, layer.key_norm, decoder.shape.norm_eps
-            attended = attend(qkv, rope, rows, cache.table, keys, values, *norms)
+            attended = attend(qkv, angles, rows, cache.table, keys, values, *norms)
             x = products.after_attention(x, attended, layer)
-        torch.mm(products.norm(x, decoder.final_norm), decoder.head.T, out=logits)
+        torch.mm(decoder.leaving(products.norm(x, decoder.final_norm)), decoder.head.T, out=logits)
 
         plain = settings.truncates or not self._cute
         some = max(4, PLAIN_LOGITS // logits.shape[1] // 4 * 4) if plain else count

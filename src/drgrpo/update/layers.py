@@ -40,10 +40,14 @@ class Layers:
         self._norm_parts: dict[torch.Size, dict[Tensor, Tensor]] = {}  # summed in one launch
 
     def forward(self) -> Tensor:
-        """The normalised last hidden states, [T, width]."""
+        """The head's input, [T, width]."""
         decoder, packed = self._decoder, self._packed
-        x, change = F.embedding(packed.tokens, decoder.embedding), None
-        self._rope, self._ones = decoder.rope(packed.positions), x.new_ones(len(x), 1)
+        x, change = decoder.entering(F.embedding(packed.tokens, decoder.embedding)), None
+        ropes = decoder.by_layer(decoder.rope(packed.positions))
+        self._ropes, self._ones = (
+            dict(zip(decoder.layers, ropes, strict=True)),
+            x.new_ones(len(x), 1),
+        )
         for layer in decoder.layers:
             kept = self._layer(layer, x, change)
             x, change = kept.middle, F.linear(kept.hidden, layer.down)
@@ -51,10 +55,11 @@ class Layers:
                 self._kept.append(kept.x if decoder.recompute else kept)
             del kept
         self._last, normed = self._ops.add_norm(x, change, decoder.final_norm, self._shape.norm_eps)
-        return normed
+        return decoder.leaving(normed)
 
     def backward(self, d_normed: Tensor) -> Tensor:
         """From the gradient of what `forward` gave to that of the tokens' embeddings."""
+        d_normed = self._decoder.leaving(d_normed)
         dx = self._norm_back(d_normed, None, self._last, self._decoder.final_norm)
         del d_normed
         for layer in reversed(self._decoder.layers):
@@ -67,7 +72,7 @@ class Layers:
             _, parts = self._norm_parts.popitem()
             for weight, total in zip(parts, torch.stack([*parts.values()]).sum(1), strict=True):
                 self._weights.add(weight, total)
-        return dx
+        return self._decoder.entering(dx)
 
     def _layer(self, layer: Layer, x: Tensor, change: Tensor | None) -> Kept:
         """All but the last product."""
@@ -79,7 +84,7 @@ class Layers:
             for heads, weight in self._normed_heads(layer, qkv):
                 rows = heads.reshape(-1, shape.head_size)
                 heads.copy_(ops.add_norm(rows, None, weight, shape.norm_eps)[1].view(heads.shape))
-        ops.rotate_(qkv, self._rope, shape.query_heads + shape.kv_heads)
+        ops.rotate_(qkv, self._ropes[layer], shape.query_heads + shape.kv_heads)
         attended, log_totals = ops.attend(qkv, *self._layout)
         change = F.linear(attended, layer.out)
         middle, again = ops.add_norm(x, change, layer.mlp_norm, shape.norm_eps)
@@ -96,7 +101,7 @@ class Layers:
         dx = self._norm_back(d_gate_up @ layer.gate_up, dx, kept.middle, layer.mlp_norm)
 
         add_product(layer.out, dx, kept.attended)
-        forward = kept.qkv, kept.attended, kept.log_totals, self._rope
+        forward = kept.qkv, kept.attended, kept.log_totals, self._ropes[layer]
         d_qkv = ops.attend_backward(dx @ layer.out, *forward, *self._layout)
         if kept.unnormed_qkv is not None:
             both = self._normed_heads(layer, d_qkv), self._normed_heads(layer, kept.unnormed_qkv)

@@ -40,7 +40,7 @@ class LoraWeights(Weights):
         self._first_factors: dict[str, tuple[Tensor, Tensor]] = {}  # A and -B of the start model
         shapes: dict[str, tuple[int, int]] = {}
         for name, (weight, rows) in self.policy.places.items():
-            if name.endswith("_proj.weight"):
+            if ".layers." in name and weight.ndim == 2:
                 module, (outputs, inputs) = name.removesuffix(".weight"), weight[rows].shape
                 self._modules.setdefault(weight.requires_grad_(), []).append((module, rows))
                 shapes |= {f"{module}.lora_A": (rank, inputs), f"{module}.lora_B": (outputs, rank)}
