@@ -22,7 +22,7 @@ class Trained:
 
 
 def fit(
-    problems: Iterable["Problem | Mapping[str, Any]"],
+    problems: Iterable["Problem | Mapping[str, Any]"] | Callable[..., Iterable[Any]],
     *,
     rewards: Sequence[Callable[..., Any]] = (),
     validation: Iterable["Problem | Mapping[str, Any]"] = (),
@@ -33,6 +33,9 @@ def fit(
     **settings: Any,
 ) -> Trained:
     """Trains on `problems`: Problems, mappings or a Dataset, with a question or a chat `prompt`.
+
+    An iterable with no length is read as needed, and may be endless. A function is called as
+    source(step, count, metrics) for each step's problems.
 
     `rewards` are added to the built-in answer reward. `loss` is called as objective.dr_grpo_loss
     is, `advantage` with rewards[B, G], and `on_step` with each row of metrics. `settings` are a
@@ -47,12 +50,12 @@ def fit(
     from drgrpo import ranks
     from drgrpo.config.load import merge
     from drgrpo.data.mappings import as_problems
-    from drgrpo.data.unused import check_columns_are_asked
     from drgrpo.records.files import read_rows
-    from drgrpo.rewards.scoring import require_functions
+    from drgrpo.rewards.scoring import Rewards
     from drgrpo.stages.running import run_fit
     from drgrpo.stages.settings import resolve
     from drgrpo.train.closures import Closures
+    from drgrpo.train.feeds import SOURCE_CODE, check_problems, is_lazy
     from drgrpo.train.loop import Passed
     from drgrpo.train.stage import train_on
 
@@ -60,15 +63,12 @@ def fit(
         raise UserError("fit() trains on the problems passed to it: drop the `data` setting.")
     settings = merge(DEFAULTS, settings)
     config = resolve(settings, whole=True).config
-    require_functions(rewards)
-    rewarded = bool(rewards or config.reward.all_functions)
-    training = as_problems(problems, "problems", config.prompt.template)
+    rewarded = bool(Rewards(config.reward, rewards).functions)
+    training: Any = problems
     held_out = as_problems(validation, "validation", config.prompt.template)
-    if not training:
-        raise UserError("fit() was given no problems.")
-    if not (rewarded or any(problem.answer for problem in training)):
-        raise UserError("Nothing can be rewarded: give the problems answers, or pass `rewards`.")
-    check_columns_are_asked(training, config, rewarded)
+    if not (lazy := is_lazy(problems)):
+        training = as_problems(training, "problems", config.prompt.template)
+        check_problems(training, config, rewarded)
 
     closures = Closures()
     # Without fields at their default, so that one which a later version adds changes nothing.
@@ -77,13 +77,15 @@ def fit(
             {f.name: cell for f in fields(p) if (cell := getattr(p, f.name)) is not f.default}
             for p in each
         ]
-        for each in (training, held_out)
+        for each in ([] if lazy else training, held_out)
     ]
     fingerprints = {
         "the problems": Hasher.hash(json.dumps(cells, sort_keys=True, default=Hasher.hash)),
         "the rewards' code": closures.code_of(*rewards),
         "the objective's code": closures.code_of(*filter(None, (loss, advantage))),
     }
+    if lazy:
+        fingerprints[SOURCE_CODE] = closures.code_of(problems)
     work = partial(train_on, training, held_out, Passed(rewards, loss, advantage, on_step, resume))
     with ranks.joined():
         folder = run_fit(settings, work, fingerprints, closures.values, resume)

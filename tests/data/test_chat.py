@@ -111,7 +111,7 @@ def test_text_parts_and_tool_calls_are_taken():
         ([turn("system", "\ud83d"), turn("user", "Hi")], "message 1 .* surrogate"),
         ([turn("user", " ")], "the user's last message is empty"),
         ([turn("system", "Hi")], ".*end it with the user's turn"),
-        ([turn("user", "1 + 1?"), turn("assistant", "2")], ".*end it with the user's turn"),
+        ([turn("user", "1?"), *[turn("assistant", "2")] * 2], ".*end it with the user's turn"),
     ],
 )
 def test_a_malformed_chat_is_refused_with_its_place(chat, cause, tmp_path):

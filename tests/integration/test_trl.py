@@ -92,6 +92,14 @@ def test_rows_end_with_the_trainers_stop_tokens(make_trainer):
     )
 
 
+def test_rows_end_with_the_trainers_stop_strings(make_trainer):
+    stops = list("abcdefghijklmnopqrstuvwxyz")
+    trainer = make_trainer(generation_kwargs={"stop_strings": stops}, max_completion_length=20)
+    texts = trainer.processing_class.batch_decode(roll_out(trainer, ["One"] * 8)["completion_ids"])
+    assert any(text[-1] in stops for text in texts)
+    assert not any(stop in text[:-1] for text in texts for stop in stops if "<|" not in text)
+
+
 @pytest.mark.parametrize(("prompts", "shared"), [("aaaabbbb", (2, 4)), ("aabbbbcc", (4, 2))])
 def test_a_group_shares_its_prompt(make_trainer, monkeypatch, prompts, shared):
     generate, seen = Engine.generate, []

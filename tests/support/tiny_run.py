@@ -44,7 +44,8 @@ def low_ids(completion_ids, **_):
 
 
 def run(problems=PROBLEMS[:10], reward=low_ids, **changes):
-    return drgrpo.fit(problems, rewards=[reward], validation=PROBLEMS[10:], **SETTINGS | changes)
+    settings = SETTINGS | {"validation": PROBLEMS[10:]} | changes
+    return drgrpo.fit(problems, rewards=[reward], **settings)
 
 
 def die_within(function, entries, calls):

@@ -26,10 +26,10 @@ def before_steps(monkeypatch):
     """Calls what is appended to it with the trainer and the step, as each step begins."""
     actions, step = [], Trainer.step
 
-    def watched(trainer, number):
+    def watched(trainer, number, so_far):
         for action in actions:
             action(trainer, number)
-        return step(trainer, number)
+        return step(trainer, number, so_far)
 
     monkeypatch.setattr(Trainer, "step", watched)
     return actions

@@ -22,11 +22,11 @@ def before_step(number, action):
     """Calls action(trainer) as that step begins, and yields the steps that were begun."""
     step, begun = Trainer.step, []
 
-    def disturbed(trainer, current):
+    def disturbed(trainer, current, so_far):
         begun.append(current)
         if current == number:
             action(trainer)
-        return step(trainer, current)
+        return step(trainer, current, so_far)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "step", disturbed)
@@ -137,7 +137,8 @@ def test_a_gpu_that_really_runs_out_of_memory_loses_nothing(tiny_run):
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(1e-6)
         trainer.updater.micro_batch_tokens = 10**6
-        trainer.prompts = [prompt * 20 for prompt in trainer.prompts]  # more than is cached
+        feed = trainer.feed
+        feed.prompts = [prompt * 20 for prompt in feed.prompts]  # more than is cached
 
     message = "ran out of memory.*step-00000003$"
     try:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+from drgrpo.config.data import MAX_PROBLEMS
 from drgrpo.data.arrow import Decoders, decoders
 from drgrpo.data.columns import VERL_ANSWER, flattened, typed_answer
 from drgrpo.data.messages import checked_chat, is_chat, question_and_chat
@@ -14,7 +16,10 @@ from drgrpo.errors import UserError
 
 def as_problems(rows: Iterable[Any], name: str, template: str = "{question}") -> list[Problem]:
     """From Problems, mappings or a `datasets.Dataset`. Errors call the rows `name`."""
-    return list(each_problem(rows, name, template))
+    problems = list(islice(each_problem(rows, name, template), MAX_PROBLEMS + 1))
+    if len(problems) > MAX_PROBLEMS:
+        raise UserError(f"{name} holds over {MAX_PROBLEMS:,} problems, or has no end: pass fewer.")
+    return problems
 
 
 def each_problem(rows: Iterable[Any], name: str, template: str) -> Iterator[Problem]:

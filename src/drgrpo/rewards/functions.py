@@ -109,8 +109,8 @@ class UserReward:
         self.parameters = inspect.signature(function).parameters
 
     @classmethod
-    def load(cls, entry: RewardFunction) -> Self:
-        function = load_function(entry.function, "reward.functions")
+    def load(cls, entry: RewardFunction, setting: str) -> Self:
+        function = load_function(entry.function, setting)
         return cls(function, entry.name, entry.weight, entry.messages)
 
     @classmethod

@@ -43,7 +43,13 @@ class Rewards:
         require_checker(config.checker)
         self.config, self.prompt = config, prompt or PromptConfig()
         self.functions: dict[str, UserReward] = {}
-        given = [*map(UserReward.load, config.all_functions), *map(UserReward.wrap, functions)]
+        given = [
+            UserReward.load(
+                entry, "reward.functions" if entry in config.functions else "reward.accuracy"
+            )
+            for entry in config.all_functions
+        ]
+        given += map(UserReward.wrap, functions)
         for position, function in enumerate(given, 1):
             taken = function.name in (BUILT_IN, *self.functions)
             self.functions[f"{function.name}_{position}" if taken else function.name] = function

@@ -20,6 +20,7 @@ from drgrpo.errors import UserError
 from drgrpo.records import migrate
 from drgrpo.records.files import digest
 from drgrpo.records.inputs import FREE_ON_RESUME, Inputs
+from drgrpo.train.feeds import SOURCE_CODE
 from drgrpo.train.folders import whole_folder
 from drgrpo.train.loop import Trainer
 from drgrpo.train.state import FORMAT, STATE, RunState
@@ -90,12 +91,11 @@ class Checkpoints:
 
     def find(self, resume: bool | None) -> Saved | None:
         """The newest whole checkpoint of these inputs, whose folder the next ones then join."""
-        found = [
-            (each, self.inputs.differences(each.inputs, FREE_ON_RESUME)) for each in self._all()
-        ]
+        free = FREE_ON_RESUME + (SOURCE_CODE,) * bool(resume)  # such as one that has been mended
+        found = [(each, self.inputs.differences(each.inputs, free)) for each in self._all()]
         ranks.gather([])  # every rank has read them before one is deleted
         for saved, _ in sorted(found, key=lambda pair: bool(pair[1])):
-            if self.inputs.accepts(saved.inputs, None if resume is None else True, FREE_ON_RESUME):
+            if self.inputs.accepts(saved.inputs, None if resume is None else True, free):
                 if resume is not False:
                     self.folder = saved.folder.parent
                     return saved

@@ -46,6 +46,9 @@ class Closures:
         items = list(enumerate(value)) if isinstance(value, list | tuple) else items
         if isinstance(value, FunctionType):
             yield from self._used_by(value)
+        elif inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CREATED:
+            frame: Any = value.gi_frame
+            yield from self._used_in(frame.f_code, frame.f_globals, dict(frame.f_locals), name)
         elif isinstance(value, functools.partial):
             bound = dict(enumerate(value.args)) | value.keywords
             yield from [(name, value.func), *((f"{k} in {name}", v) for k, v in bound.items())]
@@ -81,22 +84,20 @@ class Closures:
             with suppress(ValueError):  # not yet assigned
                 used[name] = cell.cell_contents
         if is_users(function):
-            code = [*_instructions(function.__code__)]
-            names = [name for operation, name in code if operation.startswith(("LOAD", "IMPORT"))]
-            loaded = (name for operation, name in code if operation == "LOAD_GLOBAL")
-            used |= {
-                name: function.__globals__[name] for name in loaded if name in function.__globals__
-            }
-            for module in [
-                each for each in used.values() if inspect.ismodule(each) and is_users(each)
-            ]:
-                used |= {
-                    f"{module.__name__}.{n}": vars(module)[n] for n in names if n in vars(module)
-                }
-            self._code.append(code)
-        else:
-            self._code.append(function.__qualname__)
+            return self._used_in(function.__code__, function.__globals__, used, function.__name__)
+        self._code.append(function.__qualname__)
         return ((f"{name} in {function.__name__}", value) for name, value in used.items())
+
+    def _used_in(self, body: CodeType, scope: dict, used: dict[str, Any], owner: str) -> Parts:
+        """`used`, and what the code takes from its global `scope`."""
+        code = [*_instructions(body)]
+        names = [name for operation, name in code if operation.startswith(("LOAD", "IMPORT"))]
+        loaded = (name for operation, name in code if operation == "LOAD_GLOBAL")
+        used |= {name: scope[name] for name in loaded if name in scope}
+        for module in [each for each in used.values() if inspect.ismodule(each) and is_users(each)]:
+            used |= {f"{module.__name__}.{n}": vars(module)[n] for n in names if n in vars(module)}
+        self._code.append(code)
+        return ((f"{name} in {owner}", value) for name, value in used.items())
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, str]]:

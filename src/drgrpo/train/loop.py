@@ -19,8 +19,9 @@ from drgrpo.model.loading import default_device, eos_ids, load_architecture, loa
 from drgrpo.records.migrate import Started
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.train.faults import memory_explained
+from drgrpo.train.feeds import Problems, check_problems, feed_of
 from drgrpo.train.metrics import mixed_groups, summarise
-from drgrpo.train.order import Order
+from drgrpo.train.state import Row
 from drgrpo.train.stopping import Stops
 from drgrpo.update.extremes import keep_extremes
 from drgrpo.update.losses import Objective
@@ -41,20 +42,21 @@ class Passed:
 
 class Trainer:
     def __init__(
-        self, config: Config, problems: list[Problem], validation: list[Problem], passed: Passed
+        self, config: Config, problems: Problems, validation: list[Problem], passed: Passed
     ) -> None:
         _require_even_shares(config)
         self.config, self.passed = config, passed
         self.rewards = Rewards(config.reward, passed.rewards, config.prompt)
         if not (self.rewards.functions or config.reward.grades):
             raise UserError("Nothing can be rewarded: set reward.correct, or add a function.")
-        self.rewards.check([*problems, *validation])
-        self.problems, self.validation = problems, validation
+        self.validation, self._listed = validation, isinstance(problems, list)
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
-        self.prompts = encode_prompts(problems, self.tokenizer, config.prompt)
+        self.feed = feed_of(problems, config, self.tokenizer, self._check)
+        self.order = self.feed.order
         objective = Objective(config.update, passed.loss, passed.advantage)
         held_out = encode_prompts(validation, self.tokenizer, config.prompt) if validation else []
-        demand = Demand.of_training(config, max(map(len, self.prompts + held_out)), len(validation))
+        longest = max([self.feed.longest, *map(len, held_out)])
+        demand = Demand.of_training(config, longest, len(validation))
         architecture = load_architecture(config.model, config.model_revision)
         plan = plan_memory(architecture, demand, default_device())
         self.weights = start_weights(config, default_device())
@@ -69,19 +71,18 @@ class Trainer:
             kernels=config.kernels,
         )
         self.task = Task(config, self.engine, self.tokenizer, self.rewards)
-        revisits = int(config.rollout.revisit * config.rollout.prompts)
-        self.order = Order(len(problems), config.seed, revisits)
         self.stops = Stops()
 
-    def step(self, step: int) -> tuple[dict[str, float], list[Episode]]:
-        """One step, counted from 1. Returns its metrics and every rank's episodes."""
+    def step(self, step: int, so_far: Sequence[Row] = ()) -> tuple[dict[str, float], list[Episode]]:
+        """One step, counted from 1. Returns its metrics and every rank's episodes.
+
+        `so_far` is the metrics of the earlier steps, for a source of problems.
+        """
         config, started = self.config, time.perf_counter()
 
-        chosen = self.order.take(config.rollout.prompts)
-        mine = ranks.share(chosen)
-        problems, prompts = [self.problems[i] for i in mine], [self.prompts[i] for i in mine]
-
         with self.stops.at_once():
+            mine = ranks.share(self.feed.take(step, so_far))
+            problems, prompts = [each.problem for each in mine], [each.prompt for each in mine]
             played = self.task.play(problems, prompts, self._draw(step), step - 1)
         rewards = torch.tensor([each.reward for each in played.episodes]).view(len(mine), -1)
         episodes = ranks.gather(played.episodes)  # and no rank updates if another has stopped
@@ -91,7 +92,7 @@ class Trainer:
             learned = self.updater.step(prompts, rollout, rewards)
 
         mixed = mixed_groups(episodes, config.rollout.group_size)
-        self.order.note(chosen, mixed)
+        self.feed.note(mixed)
         metrics = summarise(episodes, mixed, time.perf_counter() - started, config.reward)
         return metrics | learned | played.seconds, episodes
 
@@ -99,8 +100,14 @@ class Trainer:
         """What training starts from. Ask before any weight is loaded or trained."""
         weights = dict(self.model.named_parameters()) | self.weights.trained
         objective = [*filter(None, (self.passed.loss, self.passed.advantage))]
-        data = self.problems, self.validation, self.prompts
+        data = self.feed.problems, self.validation, self.feed.prompts
         return Started(self.config, *data, weights, self.passed.rewards, objective)
+
+    def _check(self, problems: list[Problem]) -> None:
+        """All of a list, or the first that a stream or a source gives."""
+        if not self._listed:  # a list has been through this before any work
+            check_problems(problems, self.config, bool(self.rewards.functions))
+        self.rewards.check([*problems, *self.validation])
 
     def _draw(self, step: int) -> Draw:
         settings = self.config.rollout

@@ -20,12 +20,14 @@ class Order:
     revisits: int
     dealt: int = 0
     mixed: list[int] = field(default_factory=list)  # longest waiting first
+    shuffles_first: bool = True  # False deals the first pass in order, while `problems` may grow
 
     def take(self, count: int) -> list[int]:
         chosen, self.mixed = self.mixed[: self.revisits], self.mixed[self.revisits :]
         while len(chosen) < count:
             lap, place = divmod(self.dealt, self.problems)
-            chosen.append(_shuffled(self.problems, self.seed, lap)[place])
+            shuffles = lap or self.shuffles_first
+            chosen.append(_shuffled(self.problems, self.seed, lap)[place] if shuffles else place)
             self.dealt += 1
         return chosen
 

@@ -103,7 +103,7 @@ class Run:
         trainer, state, step = self.trainer, self.state, self.state.step + 1
         rate = pace.learning_rate(self.config, step, state.metrics[-1] if state.metrics else {})
         trainer.updater.optimizer.param_groups[0]["lr"] = rate
-        metrics, episodes = trainer.step(step)
+        metrics, episodes = trainer.step(step, state.metrics)
 
         now = time.monotonic()
         state.seconds, seconds = max(ranks.gather([(now - self._clock_zero, now - self._lap)]))

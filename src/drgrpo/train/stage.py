@@ -18,6 +18,7 @@ from drgrpo.records.outcome import Outcome, Tracker
 from drgrpo.records.record import require_intact
 from drgrpo.rewards.checkers import GRADER
 from drgrpo.train.faults import memory_explained
+from drgrpo.train.feeds import Problems
 from drgrpo.train.folders import whole_folder
 from drgrpo.train.journal import Journal
 from drgrpo.train.loop import Passed, Trainer
@@ -36,7 +37,7 @@ def train(config: Config, folder: Path, tracker: Tracker | None, inputs: Inputs)
 
 
 def train_on(
-    problems: list[Problem],
+    problems: Problems,
     validation: list[Problem],
     passed: Passed,
     config: Config,
