@@ -14,6 +14,7 @@ import torch
 
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
+from drgrpo.data.columns import reading
 from drgrpo.data.sources import read_source
 from drgrpo.errors import UserError
 from drgrpo.gpu import driver_cuda_version, gpu_name, require_driver_for_torch
@@ -106,7 +107,9 @@ def _require_c_tools() -> None:
 
 def _data(config: Config) -> str:
     splits = read_source(
-        config.data, config.dataset, need_answers=not config.reward.functions
+        config.data,
+        reading(config.dataset, config.prompt),
+        need_answers=not config.reward.all_functions,
     ).splits
     counts = ", ".join(f"{len(problems):,} {name}" for name, problems in splits.items())
     return f"{config.data}: {counts}"
@@ -115,7 +118,7 @@ def _data(config: Config) -> str:
 def _rewards(config: Config) -> str:
     Rewards(config.reward)
     Objective(config.update)
-    names = [entry.name for entry in config.reward.functions]
+    names = [entry.name for entry in config.reward.all_functions]
     return ", ".join([f"the {config.reward.checker} checker", *names])
 
 

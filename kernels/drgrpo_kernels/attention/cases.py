@@ -35,7 +35,7 @@ def case(
     warps: int,
     normed: int = False,
     split: int = False,
-    paged: bool = True,
+    paged: int = True,
 ) -> Case:
     """Unless `paged`, each slot has one page, as in transformers' static cache."""
     longest = 1400 if split else 40 * warps + 70  # gives each warp more than one tile

@@ -188,7 +188,7 @@ def _listed_stops(files: ModelFiles) -> list[int]:
     stops: list[int] = []
     for file in filter(files.has, (CONFIG, GENERATION_CONFIG)):
         ids = files.json(file).get("eos_token_id")
-        stops += ids if isinstance(ids, list) else [ids] * (ids is not None)
+        stops += ids if isinstance(ids, list) else [] if ids is None else [ids]
         if not all(isinstance(id_, int) for id_ in stops):
             raise files.error(f"eos_token_id is {ids!r} in {file}", "write its ids as integers")
     return stops

@@ -93,7 +93,8 @@ class Engine:
         self._eos_ids = tuple(loading.eos_ids(model) if eos_ids is None else eos_ids)
         size = memory_gib * GIB if memory_gib else memory_bytes(self._device) * DEFAULT_MEMORY_SHARE
         pages = int(size) // page_bytes(shape, self.dtype.itemsize)
-        self._stretch, self._most = _planned or (None, Capacity(MAX_LANES, pages, 0))
+        self._stretch = _planned[0] if _planned else None
+        self._most = _planned[1] if _planned else Capacity(MAX_LANES, pages, 0)
         self._step: Step | None = None
 
     @torch.inference_mode(False)

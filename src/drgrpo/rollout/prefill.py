@@ -57,7 +57,7 @@ class Prefill:
             sizes = [*map(len, arrays)]
             inputs = self._inputs[: sum(sizes)]
             inputs.copy_(upload(arrays, inputs.device, np.int32))
-            work = partial(self._compute, Chunk(*inputs.split(sizes), *lengths))  # type: ignore[call-arg]
+            work = partial(self._compute, Chunk(*inputs.split(sizes), *lengths))
             if self._graphs:  # launched one by one, its kernels would keep the GPU waiting
                 self._graphs.run((*sizes, *lengths[0], *lengths[1]), work)
             else:

@@ -92,7 +92,10 @@ class Step:
             cache.logits[lanes],
             settings.cutoffs(used) if settings.truncates else self._no_cutoffs[lanes],
             self._stop_ids[:1] if settings.ignore_eos else self._stop_ids,
-            *(each[lanes] for each in (cache.rows, cache.lanes, cache.tokens, cache.logprobs)),
+            cache.rows[lanes],
+            cache.lanes[lanes],
+            cache.tokens[lanes],
+            cache.logprobs[lanes],
             self._vocab_size,
             settings.temperature,
         )
