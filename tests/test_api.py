@@ -30,6 +30,21 @@ def test_the_task_written_for_trl_trains_on_its_own_functions_alone(tiny_model_f
     assert row["gradient_norm"] > 0
 
 
+def test_countdown_holds_its_test_problems_out_and_scores_them(
+    tiny_model_folder, monkeypatch, capsys
+):
+    example = Path(__file__).parents[1] / "examples" / "countdown.py"
+    settings = [f"model={tiny_model_folder}", "steps=1", "rollout.max_new_tokens=1"]
+    monkeypatch.setattr(sys, "argv", [example, *settings, "prompt.system=Add."])
+    task = runpy.run_path(str(example))
+    assert "accuracy" in capsys.readouterr().out
+    kinds = {(*sorted(each["numbers"]), each["target"]) for each in task["problems"]}
+    assert len(kinds) == len(task["problems"])
+    said = ["9 - 3 + 1</answer>.", "9 + 3 + 1</answer>", "7</answer>", "9 - 3 + 1"]
+    verdicts = task["solved"]([f"<answer>{text}" for text in said], [[1, 3, 9]] * 4, [7] * 4)
+    assert verdicts == [True, False, False, False]
+
+
 def test_rewards_see_the_questions_as_written_with_their_columns(tiny_model_folder):
     seen = set()
 
