@@ -2,5 +2,6 @@
 
 from drgrpo.api import Trained, fit
 from drgrpo.errors import UserError
+from drgrpo.scoring.api import score
 
-__all__ = ["Trained", "UserError", "fit"]
+__all__ = ["Trained", "UserError", "fit", "score"]

@@ -14,6 +14,7 @@ from drgrpo.config.schema import RESULTS
 from drgrpo.errors import UserError
 from drgrpo.records.provenance import VERSION
 from drgrpo.records.stored import Stored, read_stored
+from drgrpo.report.labels import aligned
 from drgrpo.stages.handover import run_snakemake
 from drgrpo.stages.logs import in_one_line, logging_to
 from drgrpo.stages.runs import COLUMNS, clean, find_run, list_runs
@@ -42,6 +43,9 @@ Upstream = Annotated[
 Job = Annotated[str | None, typer.Option(hidden=True)]  # from a rule: "due" or "forced"
 Given = Annotated[str, typer.Option(hidden=True)]  # with it, the settings that the user chose
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
+RunOrModel = Annotated[
+    str, typer.Argument(metavar="RUN_OR_MODEL", help="A run, or a model's folder or hub name.")
+]
 RunA = Annotated[str, typer.Argument(metavar="RUN_A", help="A run's name, or its folder.")]
 RunB = Annotated[str, typer.Argument(metavar="RUN_B", help="Differences are B minus A.")]
 
@@ -140,10 +144,52 @@ def doctor(settings: Settings = None, files: ConfigFiles = None) -> None:
 @app.command()
 def runs() -> None:
     """List the runs in results/, with their model, steps, state and score."""
-    rows = [COLUMNS, *list_runs()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*aligned([COLUMNS, *list_runs()]), sep="\n")
+
+
+@app.command()
+def score(
+    subject: RunOrModel,
+    words: Annotated[list[str], typer.Argument(metavar="FILE... [KEY=VALUE]...")],
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Also draw this many, for avg@k and pass@k.")
+    ] = None,
+    files: ConfigFiles = None,
+) -> None:
+    """Score the trained and the start model on every problem of each file."""
+    from drgrpo.scoring.subject import find_subject
+
+    settings = [word for word in words if "=" in word and not Path(word).exists()]
+    if not (sources := [word for word in dict.fromkeys(words) if word not in settings]):
+        raise UserError("name a file of problems to score")
+    found = find_subject(subject, from_arguments(settings, files or ()), samples)
+    from drgrpo.scoring.asking import score_all
+    from drgrpo.scoring.scored import table
+
+    with logging_to(found.run_folder / "logs" / "score.log"):
+        results = score_all(found, sources)
+    print(table(results), *(f"Kept in {each.folder}" for each in results), sep="\n")
+
+
+@app.command()
+def sample(
+    subject: RunOrModel,
+    question: Annotated[str, typer.Argument(help="It goes into the run's own prompt.")] = "",
+    settings: Settings = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="NAME=TEXT", help="Fills {extra.NAME} in the prompt."),
+    ] = None,
+) -> None:
+    """Print the trained model's answer to one question."""
+    from drgrpo.scoring.subject import find_subject
+
+    if bare := [column for column in columns or () if "=" not in column]:
+        raise UserError(f"--column {bare[0]} has no text: write NAME=TEXT")
+    found = find_subject(subject, from_arguments(settings or ()))
+    from drgrpo.scoring.asking import sample
+
+    print(sample(found, question, dict(column.split("=", 1) for column in columns or ())))
 
 
 @app.command()

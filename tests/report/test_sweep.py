@@ -13,6 +13,7 @@ from drgrpo.records.record import write_record
 from drgrpo.report.curves import across_seeds
 from drgrpo.report.summary import summary as closing_lines
 from drgrpo.report.sweep import ablation, sweep
+from drgrpo.stages.runs import list_runs
 
 
 def finish(run, accuracy, wrong_lengths, validation=0.25):
@@ -71,6 +72,8 @@ def test_a_sweep_names_its_winner_by_validation_and_not_by_the_test(validation, 
     made_up.stage("sweep", sweep(config, config.folder("sweep")), config=config)
     lines = closing_lines(config.run_folder)
     assert verdict in lines
+    (listed,) = (row for row in list_runs() if row[0] == "r")
+    assert listed[3] == "sweep of 4 runs" and verdict.strip() in listed[4]
     if validation == [0.4, 0.6]:
         assert [" ".join(line.split()) for line in lines.splitlines()[2:4]] == [
             "update.kl=0.5 50.0 ± 14.1 10.0 ± 0.0 0.0 2",

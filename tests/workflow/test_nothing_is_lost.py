@@ -118,7 +118,9 @@ def test_evaluating_a_run_of_fit_gives_a_command_that_scores_it_and_leaves_it(ti
     before = contents("results/python")
     refusal = drgrpo("evaluate", "run=python", succeeds=False)
     drgrpo(*refusal.partition("with: drgrpo ")[2].replace("FILE", data).split())
-    assert Path("results/python-scored/evaluate/after.jsonl").exists()
+    (score,) = Path("results/python/scores").iterdir()
+    assert (score / "after.jsonl").exists()
+    shutil.rmtree(score.parent)
     assert contents("results/python") == before
 
 

@@ -1,8 +1,8 @@
 """Copies what is small and free to share from a finished run, so that it can be committed.
 
 Long completions become .jsonl.xz, and report.html and headline.csv are made again at the top.
-Weights, kernel libraries, data splits and large traces are left out, and their hashes stay in the
-records. export.json lists what was rewritten or left out.
+Weights, kernel libraries, data splits, large traces and the rows of further scores are left out,
+and their hashes stay in the records. export.json lists what was rewritten or left out.
 """
 
 import json
@@ -20,6 +20,7 @@ from drgrpo.audit.redact import without_question
 from drgrpo.errors import UserError
 from drgrpo.records.files import hash_folder, read_rows, sha256, write_atomically
 from drgrpo.records.record import RECORD, STAGE_ORDER, Record, read_run
+from drgrpo.records.scores import SCORES, read_scores
 from drgrpo.report.headline import HEADLINE, headline_csv
 from drgrpo.report.page import render
 from drgrpo.report.results import Results
@@ -27,7 +28,7 @@ from drgrpo.report.results import Results
 MOST_BYTES = 1_000_000
 COMPRESS_OVER_BYTES = 250_000
 KEPT_SUFFIXES = (".json", ".jsonl", ".csv", ".png")
-LEFT_OUT_FOLDERS = ("prepare_data/", "train/model/", "train/adapter/")
+LEFT_OUT_FOLDERS = ("prepare_data/", "train/model/", "train/adapter/", f"{SCORES}/")
 QUOTE_QUESTIONS = ("train/samples.jsonl", "evaluate/before.jsonl", "evaluate/after.jsonl")
 PAGE_COMPLETIONS = (100, 20, 0)  # the page holds the most of these that it has room for
 
@@ -40,7 +41,8 @@ def export(run_folder: Path, destination: Path, included: Sequence[str] = ()) ->
     run_folder, destination = Path(run_folder), Path(destination)
     if (run_folder / MANIFEST).exists():
         raise UserError(f"{run_folder} is an export already: name a run's folder, results/RUN.")
-    records = read_run(run_folder)
+    scores = read_scores(run_folder)
+    records = {} if scores and not any(run_folder.glob(f"*/{RECORD}")) else read_run(run_folder)
     every = with_included(records, destination, list(included))
     for name in included:
         if faults := audit(destination / name):
@@ -49,7 +51,7 @@ def export(run_folder: Path, destination: Path, included: Sequence[str] = ()) ->
     # On the same disk, so that a full one stops the draft and leaves an earlier export whole.
     with TemporaryDirectory(dir=destination, prefix=".draft-") as scratch:
         draft, manifest = Path(scratch), Manifest()
-        for stage, record in records.items():
+        for stage, record in (records | scores).items():
             _write(draft / stage / RECORD, (run_folder / stage / RECORD).read_bytes())
             for name, recorded in record.outputs.items():
                 _take(run_folder, f"{stage}/{name}", recorded, draft, manifest)
@@ -57,14 +59,15 @@ def export(run_folder: Path, destination: Path, included: Sequence[str] = ()) ->
         manifest.write(draft)
         if faults := audit(draft):
             raise UserError(f"{run_folder} fails its audit, so nothing was exported: {faults[0]}")
-        _write_page(draft, records)
+        if records:
+            _write_page(draft, records)
         manifest.included = list(included)
         write_atomically(draft / HEADLINE, headline_csv(every))
         manifest.files = hash_folder(draft)
         del manifest.files[MANIFEST]
         manifest.write(draft)
         warnings = _machine_paths(draft, manifest)
-        if "report.html" not in manifest.files:
+        if records and "report.html" not in manifest.files:
             warnings.append("No report.html was made for the export: it would be over 1 MB")
         _install(draft, manifest, destination)
     warnings += [

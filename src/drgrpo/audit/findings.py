@@ -18,6 +18,7 @@ from drgrpo.records.record import (
     read_versioned,
     stage_folders,
 )
+from drgrpo.records.scores import is_outdated, score_folders
 from drgrpo.records.stored import SETTINGS, Stored, read_stored
 from drgrpo.report.headline import HEADLINE
 
@@ -47,10 +48,16 @@ def examine(run_folder: Path) -> Findings:
         findings.faults += _check_inputs(run_folder, record, records)
         findings.faults += recompute.check_stage(run_folder / stage, record, records)
         findings.notes.append(_describe(record, manifest))
+    scores = _read(score_folders(run_folder), run_folder, findings)
+    for place, record in scores.items():
+        findings.faults += _check_outputs(run_folder, record, manifest)
+        if not manifest.files:  # an export has its record alone
+            findings.faults += recompute.check_stage(run_folder / place, record, records)
+        findings.notes.append(_describe_score(record, records.get("train"), manifest))
     findings.faults += recompute.check_headline(run_folder, f"report/{HEADLINE}", records)
     every = with_included(records, run_folder, manifest.included)
     findings.faults += recompute.check_headline(run_folder, HEADLINE, every)
-    faults, findings.unchecked = check_unlisted(run_folder, records, manifest)
+    faults, findings.unchecked = check_unlisted(run_folder, records | scores, manifest)
     findings.faults += faults
     findings.faults += [] if manifest.files else _check_stored(run_folder, records)
     for name in manifest.included:
@@ -75,21 +82,28 @@ def describe_export(manifest: Manifest) -> list[str]:
 
 
 def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
+    if not any(run_folder.glob(f"[!.]*/{RECORD}")) and (
+        score_folders(run_folder) or missing_record(run_folder / "train")
+    ):
+        return {}  # there are scores to check, or a fault that says more than "no finished stage"
+    return _read(stage_folders(run_folder), run_folder, findings)
+
+
+def _read(folders: list[Path], run_folder: Path, findings: Findings) -> dict[str, Record]:
     records: dict[str, Record] = {}
-    if not any(run_folder.glob(f"[!.]*/{RECORD}")) and missing_record(run_folder / "train"):
-        return records  # a fault that says more than "no finished stage"
-    for folder in stage_folders(run_folder):
+    for folder in folders:
+        name = folder.relative_to(run_folder).as_posix()
         try:
             stored, record = read_versioned(folder / RECORD), read_record(folder)
         except UserError as error:
             findings.faults.append(str(error))
             continue
         if not is_sealed(stored):
-            findings.faults.append(f"{folder.name}/{RECORD} was edited after its stage wrote it")
-        if record.stage == folder.name:
+            findings.faults.append(f"{name}/{RECORD} was edited after its stage wrote it")
+        if record.stage == name:
             records[record.stage] = record
         else:
-            findings.faults.append(f"{folder.name}/{RECORD} is the record of {record.stage}")
+            findings.faults.append(f"{name}/{RECORD} is the record of {record.stage}")
     return records
 
 
@@ -146,6 +160,18 @@ def _compare(run_folder: Path, name: str, expected: str) -> list[str]:
     if not (path := run_folder / name).is_file():
         return [f"{name} is missing"]
     return [] if sha256(path) == expected else [f"{name} differs from its recorded hash"]
+
+
+def _describe_score(record: Record, training: Record | None, manifest: Manifest) -> str:
+    """A score of a model that has been replaced is still true of that model."""
+    checked = "record checked" if manifest.files else "record and outputs checked, and regraded"
+    if not record.inputs:
+        model = f"{record.config['model']}, which is not the run's and was not checked"
+    elif is_outdated(record, training):
+        model = "a model that the run has since replaced"
+    else:
+        model = "the run's model"
+    return f"{record.stage}: {checked}; it is of {model} ({record.code.label})"
 
 
 def _describe(record: Record, manifest: Manifest) -> str:

@@ -15,6 +15,7 @@ from drgrpo.records import migrate
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
+from drgrpo.records.scores import SCORES
 from drgrpo.report.headline import headline_csv
 
 
@@ -24,7 +25,7 @@ def check_stage(folder: Path, record: Record, records: Mapping[str, Record]) -> 
         faults += _timings(folder, record)
         if record.stage == "train":
             faults += _steps(folder, record)
-        if record.stage == "evaluate":
+        if record.stage.partition("/")[0] in ("evaluate", SCORES):
             rows = {model: read_rows(folder / f"{model}.jsonl") for model in ("before", "after")}
             faults += _grades(rows, record)
             if "prepare_data" in record.upstream and "prepare_data" in records:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from drgrpo.audit.manifest import MANIFEST, Manifest
 from drgrpo.records.record import RECORD, STAGE_ORDER, Record
+from drgrpo.records.scores import SCORES
 from drgrpo.report.headline import HEADLINE
 
 NO_RESULTS = ("config.yaml", "logs", "wandb", "checkpoints")
@@ -19,6 +20,7 @@ def check_unlisted(
     for stage, record in records.items():
         listed |= {f"{stage}/{name}" for name in (RECORD, *record.outputs)}
     folders = {str(folder) for name in listed for folder in PurePosixPath(name).parents}
+    folders.add(SCORES)
     faults, notes, aside = [], [], []
     for name in _unlisted(run_folder, listed, folders):
         path = run_folder / name
@@ -28,6 +30,8 @@ def check_unlisted(
             continue  # audited as an export, or at fault for its record already
         elif name == "replaced":
             notes.append("replaced/ was not checked: audit an earlier version by its own folder")
+        elif name.startswith(f"{SCORES}/") and (path / "after.jsonl").exists():
+            faults.append(f"{name} has results but no usable {RECORD}: score again, or remove it")
         elif name in STAGE_ORDER and (fault := missing_record(path)):
             faults.append(fault)
         elif name in STAGE_ORDER:

@@ -14,6 +14,7 @@ PANELS = (
     ("validation_accuracy", "Validation accuracy, %", 100),
     ("validation_reward", "Validation reward", 1),
     ("validation_pass_at_k", "Validation pass@k, %", 100),
+    ("validation_avg_at_k", "Validation avg@k, %", 100),
     ("entropy", "Entropy, nats per token", 1),
 )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from drgrpo.evaluate.rows import is_graded
+from drgrpo.evaluate.rows import verdict
 from drgrpo.report import labels, plots
 from drgrpo.report.article import findings
 from drgrpo.report.labels import PHASES, number, system_name
@@ -48,6 +48,7 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
     script = hashlib.sha256(templates.get_template("browse.js").render().encode()).digest()
     return templates.get_template("report.html").render(
         run=run,
+        verdict=verdict,
         heading=HEADING.findall,
         labels=labels,
         plots=plots,
@@ -148,8 +149,8 @@ def _pairs(run: Results, most: int) -> list[Row]:
 
 
 def _change(before: Row, after: Row) -> str:
-    if is_graded(before):
-        return CHANGES[before["lenient"], after["lenient"]]
+    if (verdicts := (verdict(before), verdict(after))) != (None, None):
+        return CHANGES[bool(verdicts[0]), bool(verdicts[1])]
     old, new = before["reward"], after["reward"]
     if old is None or new is None:
         return "no verdict"

@@ -80,6 +80,8 @@ def curves(
     for (key, label), colour in zip(series.items(), (OURS, WARM), strict=False):
         steps = [row["step"] for row in metrics if key in row]
         values = scale * np.array([row[key] for row in metrics if key in row])
+        if not steps:
+            continue
         if len(steps) < 20:
             axes.plot(steps, values, "o-", color=colour, lw=1.8, ms=4, label=label)
             continue
@@ -99,9 +101,9 @@ def curves(
         axes.legend()
 
 
-def before_and_after(axes: Axes, scores: Row) -> None:
+def before_and_after(axes: Axes, scores: Row, gradings: Mapping[str, str]) -> None:
     for offset, model, colour in ((-0.19, "before", GREY), (0.19, "after", OURS)):
-        for place, grading in enumerate(("lenient", "strict")):
+        for place, grading in enumerate(gradings):
             score, x = scores[model][grading], place + offset
             axes.bar(x, score["accuracy"], 0.34, color=colour, label=None if place else model)
             axes.plot([x, x], [score["low"], score["high"]], color=INK, lw=1.2)
@@ -112,10 +114,11 @@ def before_and_after(axes: Axes, scores: Row) -> None:
                 textcoords="offset points",
                 ha="center",
             )
-    top = max(scores[model]["lenient"]["high"] for model in ("before", "after"))
+    top = max(scores[model][key]["high"] for model in ("before", "after") for key in gradings)
     axes.set(ylim=(0, 1.35 * top), title="Test accuracy, % (95% intervals)")
     axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(100, 1.35 * top)])
-    axes.set_xticks((0, 1), ("lenient", "strict"))
+    axes.set_xticks(range(len(gradings)), list(gradings.values()))
+    axes.set_xlim(-0.6, len(gradings) - 0.4)
     axes.legend(loc="upper center", ncols=2, borderaxespad=0)
     axes.grid(axis="y")
 

@@ -42,7 +42,11 @@ CURVES: tuple[Curve, ...] = (
     ("Validation accuracy, %", {"validation_accuracy": ""}, 100),
     ("Completion length, tokens", {"length_right": "right", "length_wrong": "wrong"}, 1),
     ("Shares, %", {"mixed_share": "mixed groups", "cut_off_share": "cut off"}, 100),
-    ("Validation pass@k, %", {"validation_pass_at_k": ""}, 100),
+    (
+        "Validation samples, %",
+        {"validation_pass_at_k": "pass@k", "validation_avg_at_k": "avg@k"},
+        100,
+    ),
     ("Entropy, nats per token", {"entropy": ""}, 1),
     ("Gradient norm, before clipping", {"gradient_norm": ""}, 1),
     ("Learning rate", {"learning_rate": ""}, 1),
@@ -107,7 +111,7 @@ def learning(run: Results, in_brief: bool = False) -> list[Chart]:
 
 
 def scores(run: Results) -> Chart:
-    draw = partial(panels.before_and_after, scores=run.scores)
+    draw = partial(panels.before_and_after, scores=run.scores, gradings=run.gradings)
     return Chart("Test accuracy before and after training", draw)
 
 
@@ -139,7 +143,7 @@ def save_pngs(run: Results, folder: Path) -> None:
     if seconds := run.metrics and run.metrics[-1].get("seconds"):
         card = run.records["train"].hardware.gpu or "the CPU"
         title += f": {run.metrics[-1]['step']} steps in {seconds / 60:.1f} minutes on {card}"
-    note = LEARNING_NOTE + GRADING_NOTE * graded
+    note = LEARNING_NOTE + GRADING_NOTE * ("strict" in run.gradings)
     _save_row(folder / "learning.png", title, note, curves, shared_rows=False)
 
 

@@ -8,7 +8,8 @@ from drgrpo.records.record import Record
 from drgrpo.report.labels import aligned
 
 SWEEPS = ("sweep", "ablation")
-ACCURACY = {"validation_accuracy": "validation accuracy, %", "test_lenient": "test accuracy, %"}
+TESTED = ("test_lenient", "test_own")  # by the built-in grader, or by reward.accuracy
+ACCURACY = {"validation_accuracy": "validation accuracy, %", "test_accuracy": "test accuracy, %"}
 REWARD = {"validation_reward": "validation reward", "test_reward": "test reward"}
 
 
@@ -29,7 +30,8 @@ def rank(details: Mapping[str, Any]) -> Ranking:
     """From the details of a sweep's record."""
     found: dict[str, dict[str, Any]] = {}
     for row in details["summary"]:
-        found.setdefault(row["variant"], {})[row["measure"]] = row
+        measure = "test_accuracy" if row["measure"] in TESTED else row["measure"]
+        found.setdefault(row["variant"], {})[measure] = row
     graded = all("validation_accuracy" in measures for measures in found.values())
     columns, digits = (ACCURACY, 1) if graded else (REWARD, 3)
     by = next(iter(columns))

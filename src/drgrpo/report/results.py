@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from drgrpo.evaluate.scores import OWN
 from drgrpo.evaluate.wording import Score, in_words
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
@@ -41,6 +42,13 @@ class Results:
     @property
     def scores(self) -> Row:
         return self.details("evaluate")
+
+    @property
+    def gradings(self) -> dict[str, str]:
+        """Those of the test accuracy, each with its label."""
+        scorer = str(self.config["reward"].get("accuracy")).rpartition(":")[2]
+        names = {OWN: f"by {scorer}", "lenient": "lenient", "strict": "strict"}
+        return {key: name for key, name in names.items() if key in self.scores.get("gain", ())}
 
     @property
     def scores_in_words(self) -> list[Score]:

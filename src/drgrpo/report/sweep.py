@@ -10,6 +10,7 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.config.sweep import variants
+from drgrpo.evaluate.scores import OWN, main_grading
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Outcome
 from drgrpo.records.record import read_record
@@ -71,16 +72,16 @@ def _measures(
         values = [row[name] for row in late if name in row]
         return statistics.fmean(values) if values else None
 
-    measures = {}
-    if "gain" in scores:
-        measures = {
-            "validation_accuracy": last("validation_accuracy", 100),
-            "test_lenient": scores["after"]["lenient"]["accuracy"],
-            "test_strict": scores["after"]["strict"]["accuracy"],
-            "test_gain_lenient": scores["gain"]["lenient"]["points"],
-        }
-    if (share := last("validation_pass_at_k", 100)) is not None:
-        measures["validation_pass_at_k"] = share
+    measures: dict[str, float | None] = {}
+    if main := main_grading(scores):
+        measures["validation_accuracy"] = last("validation_accuracy", 100)
+        for grading in (OWN, "lenient", "strict"):
+            if grading in scores["after"]:
+                measures[f"test_{grading}"] = scores["after"][grading]["accuracy"]
+        measures[f"test_gain_{main}"] = scores["gain"][main]["points"]
+    for name in ("validation_pass_at_k", "validation_avg_at_k"):
+        if (share := last(name, 100)) is not None:
+            measures[name] = share
     for name, means in scores.get("rewards", {}).items():
         measures[f"validation_{name}"] = last(f"validation_{name}")
         measures[f"test_{name}"] = means.get("after", {}).get("mean")

@@ -55,9 +55,8 @@ def _refuse_a_run_of_fit(config: Config) -> None:
     run, trained = config.run_folder, finished_record(config.folder("train"))
     if trained and not trained.inputs:
         raise UserError(
-            f"{run} was trained by fit(), so it has no test split. Score its model with: drgrpo "
-            f"evaluate --upstream --configfile {run}/config.yaml run={config.run}-scored "
-            f"model={run}/train/model steps=0 data=FILE"
+            f"{run} was trained by fit(), so it has no test split. Score it on a file with: "
+            f"drgrpo score {config.run} FILE"
         )
 
 

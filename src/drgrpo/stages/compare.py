@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from drgrpo.audit.manifest import MANIFEST
 from drgrpo.audit.redact import hashed
 from drgrpo.config.load import DEFAULTS, flatten
 from drgrpo.errors import UserError
@@ -14,7 +15,8 @@ from drgrpo.evaluate.rows import Row
 from drgrpo.evaluate.scores import summarise
 from drgrpo.evaluate.wording import in_words
 from drgrpo.records.files import read_rows
-from drgrpo.records.record import current_records
+from drgrpo.records.record import Record, current_records
+from drgrpo.records.scores import PROBLEMS, current_scores
 from drgrpo.rewards.checkers import GRADER
 from drgrpo.stages.changes import shaping
 
@@ -37,21 +39,29 @@ class Compared:
         self.fingerprints, self.format = train.fingerprints, train.format
         self.trained = {name: train.details.get(name) for name in TRAINED}
 
-    def rows(self) -> list[Row]:
+    def rows(self, record: Record) -> list[Row]:
         """As today's grader reads them, and with the questions hashed as an export's are."""
-        path = self.folder / "evaluate" / "after.jsonl"
+        path = self.folder / record.stage / "after.jsonl"
         try:
             rows: list[Row] = [
                 {"reward": None, "rewards": {}}
                 | row
-                | {"grader": GRADER, "pass_at": None, "question": _as_exported(row["question"])}
+                | {"grader": GRADER, "question": _as_exported(row["question"])}
                 for row in read_rows(path)
             ]
         except (ValueError, KeyError, TypeError):
             rows = []
-        if len(rows) != self.records["evaluate"].details["problems"]:
+        if len(rows) != record.details["problems"]:
             raise UserError(f"{path} is damaged: see drgrpo audit {self.folder}")
         return rows
+
+    def scores(self) -> dict[str, Record]:
+        """What `drgrpo score` found of its model, by the problems. An export has no rows of it."""
+        return {
+            record.fingerprints[PROBLEMS]: record
+            for record in current_scores(self.folder, self.records["train"])
+            if record.inputs and not (self.folder / MANIFEST).exists()
+        }
 
     def curves(self) -> tuple[str, list[dict[str, Any]]]:
         """The metrics, under a label with the card, since minutes depend on it."""
@@ -85,32 +95,63 @@ def _differences(a: Compared, b: Compared) -> Iterator[str]:
 
 
 def _scores(a: Compared, b: Compared) -> Iterator[str]:
+    ours, theirs = a.scores(), b.scores()
+    shared = [(ours[problems], theirs[problems]) for problems in ours if problems in theirs]
     if missing := [str(run.folder) for run in (a, b) if "evaluate" not in run.records]:
-        yield f"No test scores are compared: evaluate has not finished in {' or '.join(missing)}."
-        return
-    ours, theirs = a.rows(), b.rows()
+        if not shared:
+            yield (
+                f"No test scores are compared: evaluate has not finished in {' or '.join(missing)}."
+                " To compare them on a file, give it to `drgrpo score` with each."
+            )
+    else:
+        yield from _test_scores(a, b)
+    for first, second in shared:
+        pairs = _pairs(a.rows(first), b.rows(second))
+        yield from _paired(pairs, first, second, f"problems of {first.config['data']}")
+
+
+def _test_scores(a: Compared, b: Compared) -> Iterator[str]:
+    first, second = a.records["evaluate"], b.records["evaluate"]
+    ours, theirs = a.rows(first), b.rows(second)
     pairs = _pairs(ours, theirs)
     if not len(pairs) == len(ours) == len(theirs):
         sizes = f"A has {len(ours):,}, B has {len(theirs):,}, and {len(pairs):,} can be paired"
         yield f"The test problems differ: {sizes}. Give both the same data and dataset settings."
     elif a.test_split != b.test_split:
         yield "The test problems differ in their order, other columns or earlier turns."
-    if not pairs:
-        return
+    if pairs:
+        yield from _paired(pairs, first, second, "test problems")
 
-    summary = summarise(*zip(*pairs, strict=True))
-    changed = _differing(a.settings, b.settings)
+
+def _paired(pairs: list[tuple[Row, Row]], a: Record, b: Record, what: str) -> Iterator[str]:
+    """Only what means the same in both."""
+    changed = _differing(*(DEFAULTS | dict(flatten(record.config)) for record in (a, b)))
     weighed_alike = not any(name.startswith("reward.") for name in changed)
+    (ours, theirs), alike, notes = pairs[0], dict[str, Any](), []
+    if ours.get("pass_at") != theirs.get("pass_at") or "evaluation.pass_at_temperature" in changed:
+        alike["pass_at"] = None
+        if "pass_at" in {*ours, *theirs}:
+            notes.append("pass@k and avg@k are left out, as they were not sampled alike.")
+    if judged_apart := ours.get("scorer") != theirs.get("scorer"):
+        alike["checker"] = None
+        notes.append("Accuracy is left out, as reward.accuracy differs.")
+    summary = summarise(
+        *(
+            [{k: row[k] for k in row if k != "scorer" or not judged_apart} | alike for row in rows]
+            for rows in zip(*pairs, strict=True)
+        )
+    )
     summary["rewards"] = {
         name: means
         for name, means in summary["rewards"].items()
         if "gain" in means and (weighed_alike or name not in ("reward", "reward/answer"))
     }
-    yield f"The trained models, from A to B, paired on {len(pairs):,} test problems:"
+    yield f"The trained models, from A to B, paired on {len(pairs):,} {what}:"
     yield from [f"  {score}" for score in in_words(summary)] or ["  They share no score."]
+    yield from notes
     if summary["rewards"] and not weighed_alike:
         yield "The total reward is left out, as the reward's settings differ."
-    if summary["rewards"] and REWARD_FILES in _other_files(a, b):
+    if summary["rewards"] and REWARD_FILES in _differing(a.fingerprints, b.fingerprints):
         yield "Each run was scored by its own version of the rewards' files."
 
 

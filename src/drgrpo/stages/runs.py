@@ -12,12 +12,16 @@ from drgrpo.evaluate.wording import in_words
 from drgrpo.records.files import is_locked, read_rows, sha256
 from drgrpo.records.migrate import holds_a_result
 from drgrpo.records.record import Record, current_records, finished_record
+from drgrpo.records.scores import current_scores
 from drgrpo.records.stored import read_stored
+from drgrpo.report.ranking import SWEEPS, rankings
 from drgrpo.stages.replaced import PINNED, kept_runs
 
 COLUMNS = ("run", "model", "steps", "state", "score")
 VALIDATED = {
     "validation_accuracy": "validation {:.1%}",
+    "validation_avg_at_k": "avg@{k} {:.1%}",
+    "validation_pass_at_k": "pass@{k} {:.1%}",
     "validation_reward": "validation reward {:.3g}",
 }
 
@@ -98,6 +102,10 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
     settings |= records["train"].settings if "train" in records else {}
     metrics = read_rows(folder / "train" / "metrics.jsonl")
     steps = str(metrics[-1]["step"] if metrics else 0)
+    model, further = str(settings.get("model", "")), list(_further_scores(folder, records))
+    if not (metrics or holds_a_result(folder / "train")) and further and not _is_running(folder):
+        sweeps = [f"{s} of {len(records[s].details['runs'])} runs" for s in SWEEPS if s in records]
+        return model, "", ", ".join(sweeps) or "scores only", further
     if _is_running(folder):
         state = "running"
     elif holds_a_result(folder / "train"):
@@ -107,17 +115,27 @@ def _describe(folder: Path) -> tuple[str, str, str, list[str]]:
         state = "stopped" if metrics else "not trained"
     if not holds_a_result(folder / "train") and "steps" in settings:
         steps += f" of {settings['steps']}"
-    return str(settings.get("model", "")), steps, state, _scores(records, metrics)
+    scores = _scores(records, metrics, settings.get("train.pass_at") or "k")
+    return model, steps, state, [*filter(None, scores), *further]
 
 
-def _scores(records: dict[str, Record], metrics: list[dict[str, float]]) -> list[str]:
+def _further_scores(folder: Path, records: dict[str, Record]) -> Iterator[str]:
+    """A sweep's winner, and what `drgrpo score` found."""
+    yield from (ranking.verdict for ranking in rankings(records).values())
+    for record in current_scores(folder, records.get("train")):
+        config, of_run = record.config, bool(record.inputs)
+        name = config["data"] if of_run else f"{config['model']} on {config['data']}"
+        yield from (f"{name} {score}" for score in in_words(record.details, bool(config["steps"])))
+
+
+def _scores(records: dict[str, Record], metrics: list[dict[str, float]], k: object) -> list[str]:
     if evaluation := records.get("evaluate"):
         trained = bool(evaluation.config["steps"])
         return [f"test {score}" for score in in_words(evaluation.details, trained)]
     if "train" in records and "best_step" in records["train"].details:
         metrics = [row for row in metrics if row["step"] <= records["train"].details["best_step"]]
     last = {name: value for row in metrics for name, value in row.items()}
-    scores = [text.format(last[name]) for name, text in VALIDATED.items() if name in last]
+    scores = [text.format(last[name], k=k) for name, text in VALIDATED.items() if name in last]
     if not scores and "reward" in last:
         scores.append(f"reward {last['reward']:.3g}")
     return [", ".join(scores)]
