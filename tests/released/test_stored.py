@@ -17,6 +17,7 @@ from drgrpo.config.load import read_settings
 from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
+from drgrpo.records.files import read_rows
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
 from drgrpo.stages.settings import resolve
@@ -46,6 +47,18 @@ def assert_the_released_weights(run):
         for folder in (f"results/{run}/train/model", "results/finished/train/model", "model")
     )
     assert (ours - theirs).norm() < 1e-2 * (theirs - start).norm()
+
+
+def test_a_stored_run_is_scored_as_it_was_evaluated():
+    scored = package.score("finished", "results/finished/prepare_data/test.jsonl")
+    assert scored.summary["rewards"].keys() >= {"reward", "reward/low_ids"}
+    for name in ("before.jsonl", "after.jsonl") * (not torch.cuda.is_available()):
+        ours, theirs = (
+            [row["completion"] for row in read_rows(folder / name)]
+            for folder in (scored.folder, Path("results/finished/evaluate"))
+        )
+        assert ours == theirs
+    assert audit("results/finished") == []
 
 
 def test_a_run_and_its_export_open_and_pass_their_audit():

@@ -11,6 +11,7 @@ from drgrpo.records.outcome import Outcome
 from drgrpo.records.provenance import describe_code
 from drgrpo.records.record import write_record
 from drgrpo.report.curves import across_seeds
+from drgrpo.report.ranking import rank
 from drgrpo.report.summary import summary as closing_lines
 from drgrpo.report.sweep import ablation, sweep
 from drgrpo.stages.runs import list_runs
@@ -106,6 +107,15 @@ def test_a_task_with_no_answers_is_summarised_by_the_rewards_of_the_models_kept(
         "train_seconds": "2.0",
     }
     assert rows["steps=0", "test_gain_reward"][0] == "0.0"
+    assert rank(sweep(config, config.folder("sweep")).details).winner == "steps=0"
+
+
+def test_a_winner_by_another_reward_is_given_with_a_warning():
+    config = load_config({"run": "r", "sweep.settings": {"reward.grading": ["lenient", "strict"]}})
+    for member in variants(config, "sweep"):
+        finish(member.run, 10, [3], 0.5 if "lenient" in member.run else 0.1)
+    config.folder("sweep").mkdir(parents=True)
+    assert "may not measure the same" in rank(sweep(config, config.folder("sweep")).details).verdict
 
 
 def test_a_sweep_runs_every_combination_with_every_seed_under_a_name_of_its_own():

@@ -82,7 +82,8 @@ def _learned(run: Results) -> list[Card]:
         cards.append(Card("Training reward", change, "", "first and last fifth of the steps"))
     if run.metrics and (seconds := run.metrics[-1].get("seconds")):
         machine = run.records["train"].hardware
-        steps = f"{run.metrics[-1]['step']:,} steps on {machine.gpu or 'the CPU'}"
+        count = run.metrics[-1]["step"]
+        steps = f"{count:,} step{'s' * (count > 1)} on {machine.gpu or 'the CPU'}"
         time = (f"{seconds / 60:.1f}", "minutes") if seconds >= 60 else (f"{seconds:.1f}", "s")
         cards.append(Card("Training time", *time, steps))
         if peak := max(row.get("peak_memory_gib", 0) for row in run.metrics):

@@ -95,7 +95,7 @@ def curves(
     axes.set(title=title, xlabel="step")
     # From zero, so that noise does not look like learning.
     axes.set_ylim(min(0, axes.dataLim.ymin * 1.05), max(0, axes.dataLim.ymax * 1.05) or scale)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=(1, 2, 5, 10)))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=(1, 2, 5, 10)))
     axes.grid(axis="y")
     if len(series) > 1:
         axes.legend()

@@ -1,6 +1,7 @@
 """A sweep's variants in order, by validation alone: the test split takes no part in the choice."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from drgrpo.report.labels import aligned
 
 SWEEPS = ("sweep", "ablation")
 TESTED = ("test_lenient", "test_own")  # by the built-in grader, or by reward.accuracy
+CHANGES_THE_MEASURE = re.compile(r"(^| )(data=|dataset\.|reward\.)")
 ACCURACY = {"validation_accuracy": "validation accuracy, %", "test_accuracy": "test accuracy, %"}
 REWARD = {"validation_reward": "validation reward", "test_reward": "test reward"}
 
@@ -64,6 +66,8 @@ def _verdict(
         verdict += " With one seed, that may be luck."
     elif others and first["min"] <= others[0]["max"]:
         verdict += " Its seeds overlap the runner-up's, so that may be luck."
+    if others and CHANGES_THE_MEASURE.search(first["variant"]):
+        verdict += " The data or the reward varies, so the scores may not measure the same thing."
     return first["variant"], verdict
 
 

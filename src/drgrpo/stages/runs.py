@@ -125,7 +125,8 @@ def _further_scores(folder: Path, records: dict[str, Record]) -> Iterator[str]:
     for record in current_scores(folder, records.get("train")):
         config, of_run = record.config, bool(record.inputs)
         name = config["data"] if of_run else f"{config['model']} on {config['data']}"
-        yield from (f"{name} {score}" for score in in_words(record.details, bool(config["steps"])))
+        for score in in_words(record.details, bool(config["steps"])):
+            yield f"{name} " + str(score).replace(", untrained", "")  # another may have trained it
 
 
 def _scores(records: dict[str, Record], metrics: list[dict[str, float]], k: object) -> list[str]:

@@ -123,6 +123,8 @@ def _side_by_side(before: Row, after: Row) -> Row:
     for name in ("lenient", "strict", "tokens", "finished", "reward"):
         if name in before:
             row |= {f"before_{name}": before[name], f"after_{name}": after[name]}
+    if scorer := before.get("scorer"):
+        row |= {"before_score": before["rewards"][scorer], "after_score": after["rewards"][scorer]}
     return row
 
 
