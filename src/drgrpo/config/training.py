@@ -35,7 +35,7 @@ class RolloutConfig(Section):
     @field_validator("stop", mode="before")
     @classmethod
     def _from_one_string(cls, stop: Any) -> Any:
-        return () if stop is None else (stop,) if isinstance(stop, str) else stop
+        return (stop,) if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
     def _fits_a_step(self) -> Self:

@@ -88,7 +88,7 @@ class Closures:
         self._code.append(function.__qualname__)
         return ((f"{name} in {function.__name__}", value) for name, value in used.items())
 
-    def _used_in(self, body: CodeType, scope: dict, used: dict[str, Any], owner: str) -> Parts:
+    def _used_in(self, body: CodeType, scope: dict, used: dict, owner: str) -> Parts:
         """`used`, and what the code takes from its global `scope`."""
         code = [*_instructions(body)]
         names = [name for operation, name in code if operation.startswith(("LOAD", "IMPORT"))]
