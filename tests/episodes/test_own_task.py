@@ -133,7 +133,8 @@ def test_weight_decay_shrinks_the_weights_by_its_share(tiny_run, tiny_model_fold
     ("settings", "message"),
     [
         ({"rollout.stop": ["a", ""]}, "rollout.stop.*at least 1"),
-        ({"rollout.stop": None}, "rollout.stop"),  # what YAML makes of a bare ####
+        ({"rollout.stop": None}, "rollout.stop.*quoted"),  # what YAML makes of a bare ####
+        ({"rollout.stop": "[####, a]"}, "rollout.stop.*quoted"),
         ({"rollout.stop": [["a"]]}, "rollout.stop.*string"),
         ({"reward.accuracy": "solvd"}, r"'solvd', which names none of .* \(solved\)"),
         ({"reward.accuracy": "gone.py:solved"}, "reward.accuracy: there is no file"),

@@ -23,7 +23,7 @@ from drgrpo.stages.running import run_stage
 from drgrpo.stages.runs import list_runs
 
 RUN = Path("results/chat")
-UNSET = "reward.accuracy: null"  # among the settings that a report lists
+PROVENANCE = '<h2 id="provenance">'  # from where a report lists every setting
 SYSTEM = {"role": "system", "content": "Herons."}
 REWARDS = """
 def mean_id(prompts, completions, completion_ids):
@@ -86,7 +86,7 @@ def test_every_place_gives_each_reward_and_none_gives_an_accuracy(chat_run):
     assert words in page
     for text in (summary(RUN), listed, page, headline):
         assert "reward/odd_only" in text
-        assert "accuracy" not in text.lower().replace(UNSET, "")
+        assert "accuracy" not in text.lower().partition(PROVENANCE)[0]
     values = {(row[0], row[2]): row[3] for row in csv.reader(headline.splitlines())}
     assert values["reward/mean_id", "gain_low"] == f"{gain['low']:.5g}"
 
@@ -129,7 +129,7 @@ def test_a_grader_that_is_off_gives_no_accuracy_anywhere(tiny_model_folder):
     ]
     for text in (summary(RUN), str(list_runs()), *map(Path.read_text, files)):
         assert not {"accuracy", "length_wrong", "pass_at_k"} & {
-            *re.split(r"\W|validation_", text.lower().replace(UNSET, ""))
+            *re.split(r"\W|validation_", text.lower().partition(PROVENANCE)[0])
         }
     assert "reward/mean_id" in summary(RUN)
     assert audit(RUN) == []

@@ -35,6 +35,8 @@ class RolloutConfig(Section):
     @field_validator("stop", mode="before")
     @classmethod
     def _from_one_string(cls, stop: Any) -> Any:
+        if stop is None or isinstance(stop, dict) or (isinstance(stop, str) and stop[:1] == "["):
+            raise ValueError('write a list of quoted strings, such as ["####", "Answer:"], or []')
         return (stop,) if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
