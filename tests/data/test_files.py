@@ -43,7 +43,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"), [("a.csv", table()), ("a.jsonl", LINES)], ids=["csv", "jsonl"]
 )
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
 )
@@ -150,6 +150,11 @@ def test_a_named_encoding_is_used(read):
         read("a.csv", content, encoding="utf-8")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_named_encoding_leaves_a_unicode_file_alone(read, encoding):
+    assert read("a.csv", table().encode(encoding), encoding="cp1250") == PROBLEMS
+
+
 def test_a_workbook_is_refused(tmp_path):
     with zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
         workbook.writestr("xl/sheet1.xml", table())
@@ -209,6 +214,8 @@ def test_a_nested_column_can_be_named(read):
         r"x \to 0",
         r"\sqrt{2}",
         r"\underline{2}",
+        *(r"$a \ne b$", r"$a\neq b$", r"Find \nabla f", r"$\tau$", r"$x\to 0$", r"$\nu = 2$"),
+        *(r"x \notin A", r"\tfrac{1}{2}", r"\triangle ABC", r"\textbf{a}", r"$\tan(x)$", r"\rho"),
     ],
 )
 def test_latex_with_single_backslashes_is_refused_in_json(read, latex):
@@ -223,7 +230,9 @@ def test_latex_with_single_backslashes_is_refused_in_json(read, latex):
     "question",
     [
         *("d) $5\ne) $6", "Given\nu = 3", "if a:\n\text = b", "cat\tan\tox", "a\nequal", "a\\\nb"),
-        *("[asy]\nmid[k] = (A + B) / 2;", "Let $x = 1$ and\ne = $y$", "eq\neq = 1\nabla"),
+        *("[asy]\nmid[k] = (A + B) / 2;", "Let $x = 1$ and\ne = $y$", "eq\neq = 1"),
+        *("$$\nu = 3\n$$", "$x +\ne^x$", "Given $a$ \nu = $3$", "\\[\nu + v\n\\]", "a\rnext"),
+        *("It is $5\nnot $6", "name\ttimes", "from \tto"),
     ],
 )
 def test_real_tabs_and_line_ends_are_no_latex(read, question):

@@ -22,8 +22,16 @@ from drgrpo.errors import UserError
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 BETWEEN_VALUES = re.compile(r"(?:[\s,]|(?:#|//|```).*)*+")  # commas, comments and fences too
 # With one backslash, JSON reads these as a control character and the rest of a word.
+COMMANDS = (
+    r"[bf][a-z]+|r(?:m|ho|angle|ceil|floor|vert)(?![a-z])|right(?:arrow|(?=[)\]|\\]))"
+    r"|t(?:imes|heta|frac|ilde|riangle|herefore|ext[a-z]*(?=\{))"
+    r"|n(?:abla|otin|[lg]?eq)(?![a-z_]| ?=)|(?<=\w \\)t(?:an|au|o)\b"
+)
+# These may also open a real line or cell, so they count only inside $...$, and after no operator.
+SHORT = r"(?<![-+,=\\]\\)(?:t(?:anh?|au|op?)|n(?:eg?|ot|u|i))(?![a-z])"
 LATEX = re.compile(
-    r"\\(?<!\\\\)(?:\\\\)*+([bfr][a-z]+|times|theta|text(?=\{)|(?<=[ $]\\)(?:tan|to|neq)(?= ))"
+    rf"\\(?<!\\\\)(?:\\\\)*+({COMMANDS})"
+    rf"""|\$(?<![\w$\\}})]\$)(?![\d $])[^$"]{{0,60}}?\\({SHORT})[^$"]{{0,60}}(?<![ (])\$(?!\d)"""
 )
 DOUBLE = "write each backslash twice, as in \\\\frac"
 
@@ -94,7 +102,7 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             raise UserError(f"{path}, line {line}: {error}") from None
         if found := LATEX.search(text, start, end):
             line += text.count("\n", start, found.start())
-            cause = f"JSON reads the start of \\{found[1]} as a control character"
+            cause = f"JSON reads the start of \\{found[1] or found[2]} as a control character"
             raise UserError(f"{path}, line {line}: {cause}; {DOUBLE}")
         yield line, value
 

@@ -1,8 +1,8 @@
 """Decodes a text file as editors and spreadsheets save it."""
 
 import gzip
-import io
 import logging
+import re
 from pathlib import Path
 
 import chardet
@@ -21,17 +21,22 @@ def read_text(path: Path, encoding: str | None) -> str:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         raw = file.read(limits.MAX_BYTES + 1)
     limits.check_size(path, size=len(raw))
-    codec = encoding or chardet.detect(
-        raw, max_bytes=len(raw) + 1, include_encodings=UNICODE + WINDOWS, compat_names=False
-    ).get("encoding")
-    if not encoding and codec in WINDOWS:
+    codec = chardet.detect(
+        raw,
+        max_bytes=len(raw) + 1,
+        include_encodings=UNICODE if encoding else UNICODE + WINDOWS,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    if codec in WINDOWS:
         log.warning("%s is not Unicode, and is read as %s; dataset.encoding sets it", path, codec)
     try:
-        text = io.TextIOWrapper(io.BytesIO(raw), codec or "utf-8").read()
+        text = raw.decode(codec or encoding or "utf-8")
     except UnicodeError as error:
         raise UserError(
             f"{path} is not text ({error}): save it as CSV or JSON in UTF-8, or set "
             "dataset.encoding"
         ) from None
     # Joined files have a mark at each seam, and old Windows tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a\x00")
+    text = text.replace("\ufeff", "").rstrip("\x1a\x00")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)  # the first is Python's csv on Windows
