@@ -250,3 +250,16 @@ def test_choices_that_are_answered_by_their_number_must_be_shown_too(prepare, tm
     (tmp_path / "a.json").write_text(json.dumps(rows))
     with pytest.raises(UserError, match=r"{extra\.choices}"):
         prepare("a.json")
+
+
+@pytest.mark.parametrize("column", ["context", "Passage", "reference"])
+def test_beside_reward_functions_a_story_is_known_by_its_name(prepare, tmp_path, column):
+    story = "Ana has {} pens and her brother gives her two more."
+    rows = [{column: story.format(n), "question": f"How many on day {n}?"} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    reward = {"functions": ["mine.py:judge"]}
+    if column == "reference":
+        assert prepare("a.json", reward=reward)
+    else:
+        with pytest.raises(UserError, match=f"never sees the text in {column}"):
+            prepare("a.json", reward=reward)

@@ -1,4 +1,5 @@
 import gzip
+import re
 
 import datasets
 import pytest
@@ -91,7 +92,7 @@ def test_a_packed_split_is_read_once(read_folder, tmp_path):
 def read_tables(request, tmp_path):
     """Each table is given by its answers, and its questions hold its name."""
 
-    def run(feature=None, **answers):
+    def run(feature=None, cut_test=False, **answers):
         tables = datasets.DatasetDict()
         for name, values in answers.items():
             table = datasets.Dataset.from_dict({"question": [name] * len(values), "answer": values})
@@ -100,7 +101,7 @@ def read_tables(request, tmp_path):
                 tables[name].to_parquet(tmp_path / f"{name}.parquet")
         if request.param == "saved":
             tables.save_to_disk(tmp_path)
-        splits = read_source(str(tmp_path), DatasetConfig()).splits
+        splits = read_source(str(tmp_path), DatasetConfig(cut_test=cut_test)).splits
         return {split: [p.question + p.answer for p in splits[split]] for split in splits}
 
     return run
@@ -127,7 +128,7 @@ def test_a_splits_name_may_hold_more_words(read_tables, caplog):
 def test_a_split_with_hidden_answers_is_left_out(read_tables, caplog, feature, train, hidden):
     splits = read_tables(feature, train=[train], validation=[hidden] * 10, test=[train] * 10)
     assert splits.keys() == {"train", "test"}
-    assert "validation cannot be used: its answers are hidden" in caplog.text
+    assert re.search(r"validation\S* cannot be used: its answers are hidden", caplog.text)
 
 
 def test_a_test_split_that_cannot_be_scored_whole_stops_the_stage(read_tables):
@@ -135,10 +136,17 @@ def test_a_test_split_that_cannot_be_scored_whole_stops_the_stage(read_tables):
         read_tables(train=[1], test=[1, None])
 
 
-def test_a_test_file_with_no_answers_is_not_replaced_by_another(read_folder, tmp_path):
-    (tmp_path / "test.csv").write_text("question,answer\nq,\n")
-    with pytest.raises(UserError, match=r"test\.csv cannot be scored"):
-        read_folder("train.csv")
+@pytest.mark.parametrize("hidden", [None, -1])
+def test_a_test_split_with_hidden_answers_is_replaced_only_when_asked(read_tables, hidden):
+    with pytest.raises(UserError, match=r"test.* cannot be scored.*dataset\.cut_test"):
+        read_tables(train=[1], test=[hidden] * 10)
+    assert read_tables(cut_test=True, train=[1], test=[hidden] * 10) == {"train": ["train1"]}
+
+
+def test_a_test_file_in_another_folder_is_not_passed_over(read_folder):
+    with pytest.raises(UserError, match=r"held/test\.csv is not beside train"):
+        read_folder("main/train.csv", "held/test.csv")
+    assert read_folder(cut_test=True) == {"train": ["main/train.csv"]}
 
 
 def test_a_missing_answer_is_left_out_of_a_data_set_but_refused_in_a_file(tmp_path, caplog):

@@ -26,9 +26,11 @@ class DatasetConfig(Section):
     header: bool = True
     """False reads a CSV or TSV file as two columns: question, answer."""
     encoding: str | None = None
-    """A codec such as `koi8-r`. Unicode and Windows' code pages are detected unless it is set."""
+    """A codec such as `koi8-r`, for files that are not Unicode. Unless set, it is guessed."""
     decimal_mark: Literal[".", ","] | None = None
     """`.` or `,`, for the answers of a CSV or TSV file. Inferred unless set."""
+    cut_test: bool = False
+    """True cuts the test split from the training problems, even if the source has one."""
     validation_size: Size = 256
     """Problems in a split that is generated or cut. A cut takes at most a tenth."""
     test_size: Size = 256

@@ -27,6 +27,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing", "eval"), "test"),
 }
 UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".txt", ".arrow", ".feather", ".pkl", ".zip")
+CUT = "set dataset.cut_test=true to cut a test split from the training problems"
 FEWEST_PLACEHOLDERS = 10  # fewer problems may well share one answer
 
 
@@ -97,6 +98,12 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
         raise UserError(f"{folder} holds the subsets {sorted(subsets)}: set dataset.subset to one")
     chosen = subsets[subset]
     _require_train(chosen, folder)
+    if config.cut_test:
+        chosen.pop("test", None)
+    elif "test" not in chosen:
+        for other in subsets.values():
+            if "test" in other and "train" not in other:
+                raise UserError(f"{other['test'][0]} is not beside train: move it there, or {CUT}")
     if orphans := sorted(name for name in subsets if "train" not in subsets[name]):
         log.warning("Ignoring the subsets %s: put their files beside those of train", orphans)
     check_size(folder, size=sum(file.stat().st_size for group in chosen.values() for file in group))
@@ -107,15 +114,10 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     splits = {"train": read("train", need_answers)}
     for split in sorted(chosen.keys() - {"train"}):
         problems = read(split, False)
-        if not _answers_are_hidden(problems, splits["train"], f"{folder}, {split}"):
+        if not _answers_are_hidden(problems, splits["train"], split, chosen[split][0]):
             # Read again only for the error, which names the line.
             whole = all(map(_has_plain_answer, problems))
             splits[split] = problems if whole or not need_answers else read(split, True)
-        elif split == "test":
-            raise UserError(
-                f"{chosen[split][0]} cannot be scored, as every answer is {problems[0].answer!r}: "
-                "fill them in, or move it away to have a test split cut from the training problems"
-            )
     check_size(folder, problems=sum(map(len, splits.values())))
     return splits
 
@@ -140,6 +142,8 @@ def _from_tables(
 ) -> Splits:
     """Their user cannot edit these, so rows to train on that cannot be used are left out."""
     chosen = _choose_tables(list(tables), name)
+    if config.cut_test:
+        chosen.pop("test", None)
     used = [tables[table] for group in chosen.values() for table in group]
     check_size(name, size=sum(table.data.nbytes for table in used), problems=sum(map(len, used)))
 
@@ -150,14 +154,14 @@ def _from_tables(
 
     splits: Splits = {}
     for split, table in [(key, table) for key, group in chosen.items() for table in group]:
-        problems = read(table, False)
-        if split != "train" and _answers_are_hidden(problems, splits["train"], f"{name}, {table}"):
+        problems, where = read(table, False), f"{name}, {table}"
+        if split != "train" and _answers_are_hidden(problems, splits["train"], split, where):
             continue
         usable = [p for p in problems if not need_answers or _has_plain_answer(p)]
         if split == "test" and len(usable) < len(problems):
             usable = []  # it is scored whole or not at all, and reading it strictly names the row
         if usable and (lost := len(problems) - len(usable)):
-            log.warning("%s, %s: leaving out %d problems with no usable answer", name, table, lost)
+            log.warning("%s: leaving out %d problems with no usable answer", where, lost)
         splits.setdefault(split, []).extend(usable or read(table, True))
     return splits
 
@@ -181,12 +185,16 @@ def _has_plain_answer(problem: Problem) -> bool:
     return bool(problem.answer) and not isinstance(problem.original_answer, list | dict)
 
 
-def _answers_are_hidden(held_out: list[Problem], train: list[Problem], name: str) -> bool:
-    """Benchmarks blank them, or put in a placeholder such as -1."""
+def _answers_are_hidden(
+    held_out: list[Problem], train: list[Problem], split: str, name: object
+) -> bool:
+    """Benchmarks blank them, or put in a placeholder such as -1. No test is replaced unasked."""
     first, *others = {problem.answer for problem in held_out}
     taught = {problem.answer for problem in train}
     placeholder = len(held_out) >= FEWEST_PLACEHOLDERS and first not in taught
     hidden = not others and (placeholder if first else any(taught))
+    if hidden and split == "test":
+        raise UserError(f"{name} cannot be scored, as every answer is {first!r}: {CUT}")
     if hidden:
         log.warning("%s cannot be used: its answers are hidden or missing (all %r)", name, first)
     return hidden

@@ -1,7 +1,6 @@
 """Notices a column that holds part of each problem, such as its choices, but reaches no prompt."""
 
 import json
-import logging
 import re
 from collections.abc import Sequence
 from statistics import fmean
@@ -12,17 +11,16 @@ from drgrpo.data.columns import name_key
 from drgrpo.data.problem import Problem, is_missing, whole_prompt
 from drgrpo.errors import UserError
 
-log = logging.getLogger(__name__)
-
 SHORT_QUESTION = 100  # letters; GSM8K's questions, which tell their own story, average 177
 SAMPLE = 1000
 GIVES_THE_ANSWER = re.compile("answer|solution|rationale|explanation|reason|response|output|^cot$")
 CHOICES = re.compile(r"(answer)?(option|choice|alternative)(s|[a-j\d])|op[a-e]|[a-e]")
+STORY = re.compile("context|passage|story|body|article|paragraph|document|background|input")
 LETTER = re.compile(r"\(?[A-Ja-j][).]?")
 
 
 def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarded: bool) -> None:
-    """`rewarded` says that the user's own functions score, and a column may be meant for them."""
+    """With the user's own functions, a column is theirs unless its name says otherwise."""
     sample, template = problems[:SAMPLE], config.prompt.template
     columns = [
         column
@@ -41,12 +39,10 @@ def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarde
         raise UserError(_advice("The problems come with choices", found, asking))
     # A template that names a column was written with the columns in view.
     plain = [problem for problem in sample if problem.bare or not problem.messages]
+    columns = [column for column in columns if not rewarded or STORY.match(name_key(column))]
     if "{extra." not in template and (found := [c for c in columns if _holds_a_story(c, plain)]):
         cause = f"The questions are short, such as {plain[0].question[:80]!r}"
-        advice = _advice(cause, found, f"{{extra.{found[0]}}}\n{template}")
-        if not rewarded:
-            raise UserError(advice)
-        log.warning("%s", advice)
+        raise UserError(_advice(cause, found, f"{{extra.{found[0]}}}\n{template}"))
 
 
 def _advice(cause: str, columns: list[str], template: str) -> str:
