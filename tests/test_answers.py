@@ -382,3 +382,12 @@ def test_text_keeps_its_signs_and_an_option_its_letter(checker, answer, right, w
 def test_options_that_are_only_said_again_pick_none():
     assert not is_correct("Which is it?\nA) 10 cm\n\nB) 12 cm", "B")
     assert is_correct("A) 10 cm\nB) 12 cm\nThe answer is B) 12 cm", "B")
+
+
+@pytest.mark.parametrize("form", ["%s", "It is %s long.", "#### %s", "\\boxed{%s}"])
+def test_a_measure_counts_in_any_spelling_marked_or_not(form):
+    for said in ("12 m", "12 meters", "12 Metres", "12"):
+        assert is_correct(form % said, "12 m")
+    for said in ("12 cm", "12 km", "12 feet"):
+        assert not is_correct(form % said, "12 m")
+        assert is_correct(form % said, "12")

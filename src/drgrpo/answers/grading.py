@@ -12,6 +12,7 @@ from drgrpo.answers.numbers import (
     every_number,
     last_number,
     opening_number,
+    same_measure,
     same_number,
     same_unit,
 )
@@ -49,6 +50,8 @@ def matches(completion: str, reference: str, marker: Marker | None) -> bool:
     given, span = stated(completion, marker)
     if given is None or not same_number(given, number):
         return False
+    if unit and (same := same_measure(span or completion, unit)) is not None:
+        return same
     return not unit or span is None or same_unit(span, unit)
 
 

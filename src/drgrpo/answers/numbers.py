@@ -45,6 +45,18 @@ _WORD = re.compile(r"[a-z]+")
 _NAMED_UNIT = re.compile(
     r"(?: ?(?!(?:or|and|pi|below|[abcinxyz])\b)(?:[a-z]+|[a-z]?[A-Z][a-z]?)\b[./]?){1,3}"
 )
+_MEASURES = {
+    name: names.split()[0]
+    for names in (
+        *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre"),
+        *("km kilometer kilometre", "inch inche", "ft foot feet", "yd yard", "mi mile"),
+        *("mg milligram", "g gram", "kg kilogram", "oz ounce", "lb pound"),
+        *("ml milliliter millilitre", "l liter litre", "cent", "dollar"),
+        *("sec second", "min minute", "h hr hour", "day", "week", "month", "year"),
+    )
+    for name in names.split()
+}
+_OPENING_WORD = re.compile(r" *([a-z]+)\b(?! ?/| per\b)")  # a rate is no plain measure
 
 
 def as_number(text: str) -> Fraction | None:
@@ -128,6 +140,14 @@ def same_unit(span: str, unit: str) -> bool:
         for text in (re.split(r"\d", plain(span))[-1], unit)
     )
     return asked <= said or not said - {*_SCALES, "in", "all", "total"}
+
+
+def same_measure(text: str, unit: str) -> bool | None:
+    """Whether the text's last number is in this unit. None unless both are known measures."""
+    said = re.split(r"\d", _AREA.sub(r"\1", plain(text[-4 * LONGEST_ANSWER :])))
+    words = (_OPENING_WORD.match(each.casefold()) for each in (said[-1], unit))
+    ours, theirs = (word and _MEASURES.get(word[1].removesuffix("s")) for word in words)
+    return ours == theirs if ours and theirs and len(said) > 1 else None
 
 
 def _is_alone(match: re.Match[str]) -> bool:
