@@ -147,3 +147,9 @@ def test_a_row_of_the_second_grader_keeps_its_verdict(completion, answer, then):
     row = {"completion": completion, "answer": answer}
     assert regrade(row | {"grader": 2}) == (then, then)
     assert regrade(row | {"grader": 3}) == (not then, not then)
+
+
+@pytest.mark.parametrize(("completion", "then"), [("12 cm", True), ("#### 12 meters", False)])
+def test_a_row_of_the_second_grader_keeps_its_verdict_on_a_unit(completion, then):
+    row = {"completion": completion, "answer": "12 m"}
+    assert [regrade(row | {"grader": grader})[1] for grader in (2, 3)] == [then, not then]

@@ -1,8 +1,9 @@
-"""Version 2 of the grader, which regrades the rows that it stored. It differs in text alone."""
+"""Version 2 of the grader, which regrades the rows that it stored. It differs in text and units."""
 
 from drgrpo.answers import Marker, marked_text
-from drgrpo.answers.grading import read_reference
+from drgrpo.answers.grading import read_reference, stated
 from drgrpo.answers.notation import folded
+from drgrpo.answers.numbers import same_number, same_unit
 from drgrpo.config.reward import Checker
 from drgrpo.rewards import checkers, symbolic
 
@@ -10,10 +11,14 @@ is_formatted = checkers.is_formatted
 
 
 def matches(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:
-    text, number, _ = read_reference(reference)
-    if number is not None:
-        return checkers.matches(completion, reference, checker, marker)
-    last_line = "" if marker else completion.strip().rpartition("\n")[2]
-    return folded(marked_text(completion, marker) or last_line) == folded(text) != "" or (
+    text, number, unit = read_reference(reference)
+    if number is None:
+        last_line = "" if marker else completion.strip().rpartition("\n")[2]
+        same = folded(marked_text(completion, marker) or last_line) == folded(text) != ""
+    else:
+        given, span = stated(completion, marker)
+        same = given is not None and same_number(given, number)
+        same = same and (not unit or span is None or same_unit(span, unit))
+    return same or (
         checker == "math_verify" and symbolic.equivalent(completion, reference, marker, folded)
     )
