@@ -262,3 +262,12 @@ def test_a_chat_is_dropped_and_masked_wherever_it_is_quoted(made_up, answer, kep
     assert "messages" not in redacted
     assert redacted["completion"] == kept
     assert regrade(redacted) == regrade(row)
+
+
+@pytest.mark.parametrize(
+    "question", ["小明有3个苹果又买了4个共有几个", "りんごが3個ありますいくつですか"]
+)
+def test_a_quotation_in_a_script_without_spaces_is_masked(made_up, question):
+    said = {"question": question, "completion": f"题目{question}\n#### 7", "answer": "7"}
+    kept = without_question(made_up.rows(1, 1)[0] | said)["completion"]
+    assert kept.startswith("题目…3…") and kept.endswith("…\n#### 7")

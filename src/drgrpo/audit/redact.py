@@ -10,7 +10,8 @@ from drgrpo.answers.grading import mentions
 from drgrpo.errors import UserError
 from drgrpo.evaluate.rows import is_formatted, is_graded, regrade
 
-WORD = re.compile(r"\w+")
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 QUOTED_WORDS = 8  # this many of a prompt's words in a row make a quotation
 WITHHELD = "[Withheld, as it quotes its question. These lines are graded as it was.]"
 STRICT = {"hashes": "#### %s", "boxed": "\\boxed{%s}", "tags": "<answer>%s</answer>"}
@@ -70,7 +71,7 @@ def _mask_quotations(text: str, turns: list[str], spared: Collection[str]) -> st
     if not quoted:
         return text
     marked = WORD.sub(lambda word: "…" if word.start() in quoted else word.group(), text)
-    return re.sub("…( …)+", "…", marked)
+    return re.sub("…( ?…)+", "…", marked)
 
 
 def _quoting(said: list[str], asked: list[str]) -> Iterator[int]:
