@@ -1,5 +1,6 @@
 """What users stored with each release opens whole."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -18,6 +19,9 @@ from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.records.files import read_rows
+from drgrpo.records.record import current_records, read_record, seal_of
+from drgrpo.report.page import render
+from drgrpo.report.results import Results
 from drgrpo.stages.changes import changes
 from drgrpo.stages.running import run_stage
 from drgrpo.stages.settings import resolve
@@ -36,6 +40,12 @@ def stored(monkeypatch, request):
 
 def tiny(run, **more):
     return resolve(read_settings(Path("tiny.yaml")) | {"run": run, "gpu": None} | more, True).config
+
+
+def reseal(folder, **fields):
+    path = Path(folder, "record.json")
+    record = json.loads(path.read_text()) | fields
+    path.write_text(json.dumps(record | {"seal": seal_of(record)}))
 
 
 def assert_the_released_weights(run):
@@ -164,3 +174,35 @@ def test_fit_keeps_the_earlier_model():
     shutil.rmtree("results/finished")
     package.fit([{"question": "?", "answer": 2}], model="model", steps=1, seed=1)
     assert contents("results/python/replaced/1") == before
+
+
+@only("92c1667")
+def test_preparing_worked_solutions_again_retrains_nothing(monkeypatch):
+    rows = [f"What is {n} + 1?,One more. #### {n + 1}\n" for n in range(30)]
+    Path("worked.csv").write_text("".join(["question,answer\n", *rows]))
+    config = tiny("worked", data="worked.csv", reward={})
+    with monkeypatch.context() as then:
+        then.setattr("drgrpo.data.problem.OPTIONAL", ("messages",))
+        run_stage(config, "prepare_data")
+    reseal("results/worked/prepare_data", format=1)
+    monkeypatch.setattr("drgrpo.stages.running.changes", lambda *_: [])
+    before = contents("results/worked/prepare_data")
+    run_stage(config, "prepare_data")
+    assert contents("results/worked/prepare_data") == before
+
+
+@only("92c1667")
+def test_a_run_with_the_grader_off_shows_no_accuracy():
+    folder = Path("results/finished")
+    config = read_record(folder / "evaluate").config
+    reseal(folder / "evaluate", config=config | {"reward": config["reward"] | {"correct": 0}})
+    results = Results(folder, current_records(folder))
+    assert results.scores_in_words[0].name == "reward"
+    assert "Test accuracy" not in render(results)
+    assert drgrpo("runs").count("test accuracy") == 1  # that of the run `lora`
+
+
+@only("92c1667")
+def test_fit_on_other_problems_takes_todays_defaults():
+    package.fit([{"question": "?", "answer": 2}], model="model", steps=0)
+    assert read_record(Path("results/python/train")).config["reward"]["cut_off"] == "auto"

@@ -117,6 +117,34 @@ def holds_a_result(folder: Path) -> bool:
     return (folder / RECORD).exists() or (folder / "model").exists()
 
 
+def same_outputs(old: Record, new: Record, folders: Sequence[Path], config: Config) -> bool:
+    """Splits of format 1 lacked fields that only reward functions and raw prompts read."""
+    unread = config.prompt.chat and not config.reward.all_functions
+    if old.format > 1 or old.stage != "prepare_data" or not unread:
+        return old.outputs == new.outputs
+    then, now = (
+        [
+            (name, row["question"], row["answer"], row["extra"])
+            for name in sorted(old.outputs)
+            for row in read_rows(folder / name)
+        ]
+        for folder in folders
+    )
+    return then == now
+
+
+def scores(record: Record) -> dict[str, Any]:
+    """An evaluation's scores. Format 1 holds an accuracy even if the user turned the grader off."""
+    reward, found = record.config["reward"], record.details
+    if record.format > 1 or reward["correct"] or reward.get("wrong_number"):
+        return found
+    lengths = {
+        model: {name: found[model][name] for name in ("finished", "mean_tokens")}
+        for model in ("before", "after")
+    }
+    return {name: found[name] for name in ("problems", "rewards") if name in found} | lengths
+
+
 def keep_stored_intervals(record: Record, scores: dict[str, Any]) -> None:
     """0.2 took Student's quantile from a series. Its ends stand where they are within its 0.2%."""
     for name, means in record.details.get("rewards", {}).items() if record.format == 1 else ():
@@ -141,6 +169,12 @@ class Started:
     start_weights: Mapping[str, Any]
     rewards: Sequence[Callable[..., Any]]  # those passed to fit
     objective: Sequence[Callable[..., Any]]  # likewise, the loss and the advantage
+
+
+def has_earlier_checkpoints(config: Config) -> bool:
+    """Their problems can be compared only once the model is loaded."""
+    states = config.folder("checkpoints").glob("*/step-*/state.json")
+    return any(b'"identity": {' in state.read_bytes() for state in states)
 
 
 def state_inputs(stored: Mapping[str, Any], now: Inputs, started: Started) -> Inputs:

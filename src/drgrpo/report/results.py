@@ -7,6 +7,7 @@ from typing import Any
 
 from drgrpo.evaluate.scores import OWN
 from drgrpo.evaluate.wording import Score, in_words
+from drgrpo.records import migrate
 from drgrpo.records.files import read_rows
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
@@ -41,7 +42,7 @@ class Results:
 
     @property
     def scores(self) -> Row:
-        return self.details("evaluate")
+        return migrate.scores(self.records["evaluate"]) if "evaluate" in self.records else {}
 
     @property
     def gradings(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.config.load import beyond_preset
 from drgrpo.errors import UserError
+from drgrpo.records import migrate
 from drgrpo.records.files import hash_folder, is_locked, locked
 from drgrpo.records.inputs import Inputs
 from drgrpo.records.migrate import holds_a_result, recorded_inputs
@@ -21,6 +22,7 @@ from drgrpo.records.provenance import describe_code
 from drgrpo.records.record import (
     RECORD,
     Record,
+    finished_record,
     is_sealed,
     read_record,
     read_versioned,
@@ -35,6 +37,7 @@ from drgrpo.stages.table import BEFORE_TRAINING, GPU_ONLY, STAGES
 from drgrpo.tracking.live import track
 
 Work = Callable[[Config, Path, Tracker | None, Inputs], Outcome]  # fills the folder
+PROBLEMS = "the problems"  # the fingerprint of those passed to fit
 log = logging.getLogger(__name__)
 
 
@@ -89,6 +92,10 @@ def run_fit(
     from drgrpo import ranks
 
     settings = resolve(overrides, whole=True)
+    trained = finished_record(settings.config.folder("train"))
+    other_data = trained and trained.fingerprints.get(PROBLEMS) != fingerprints.get(PROBLEMS)
+    if other_data and not migrate.has_earlier_checkpoints(settings.config):
+        settings = resolve(overrides, whole=True, afresh=True)
     config = settings.config
     ranks.gather([])  # every rank reads the run as it was
     replaced.keep_start_model(config)
@@ -140,7 +147,8 @@ def _confirms(config: Config, rerun: Record) -> bool:
     old, held = read_record(folder), hash_folder(folder)
     del held[RECORD]
     sealed = is_sealed(read_versioned(folder / RECORD))
-    return sealed and rerun.skipped == old.skipped and rerun.outputs == old.outputs == held
+    whole = sealed and rerun.skipped == old.skipped and old.outputs == held
+    return whole and migrate.same_outputs(old, rerun, (folder, _draft(folder)), config)
 
 
 def _reuse(settings: Settings, stage: str, inputs: Inputs, resume: bool | None = None) -> bool:

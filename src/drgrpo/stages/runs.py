@@ -9,6 +9,7 @@ from drgrpo.config.schema import REFERENCE_RUN, RESULTS
 from drgrpo.config.task_files import model_folders
 from drgrpo.errors import UserError
 from drgrpo.evaluate.wording import in_words
+from drgrpo.records import migrate
 from drgrpo.records.files import is_locked, read_rows, sha256
 from drgrpo.records.migrate import holds_a_result
 from drgrpo.records.record import Record, current_records, finished_record
@@ -132,7 +133,7 @@ def _further_scores(folder: Path, records: dict[str, Record]) -> Iterator[str]:
 def _scores(records: dict[str, Record], metrics: list[dict[str, float]], k: object) -> list[str]:
     if evaluation := records.get("evaluate"):
         trained = bool(evaluation.config["steps"])
-        return [f"test {score}" for score in in_words(evaluation.details, trained)]
+        return [f"test {score}" for score in in_words(migrate.scores(evaluation), trained)]
     if "train" in records and "best_step" in records["train"].details:
         metrics = [row for row in metrics if row["step"] <= records["train"].details["best_step"]]
     last = {name: value for row in metrics for name, value in row.items()}

@@ -32,14 +32,17 @@ class Settings:
     given: frozenset[str]  # the names of those that the user chose
 
 
-def resolve(overrides: Mapping[str, Any], whole: bool = False) -> Settings:
-    """Lays `overrides` over the run's settings, unless they are `whole` or name a preset."""
-    return _resolve(migrate.settings(as_given(overrides)), whole)
+def resolve(overrides: Mapping[str, Any], whole: bool = False, afresh: bool = False) -> Settings:
+    """Lays `overrides` over the run's settings, unless they are `whole` or name a preset.
+
+    `afresh` also drops the values that the run resolved, as for other data.
+    """
+    return _resolve(migrate.settings(as_given(overrides)), whole, afresh)
 
 
-def _resolve(given: dict[str, Any], whole: bool) -> Settings:
+def _resolve(given: dict[str, Any], whole: bool, afresh: bool = False) -> Settings:
     config = build_config(given)
-    if stored := read_stored(config.run_folder):
+    if not afresh and (stored := read_stored(config.run_folder)):
         place = {"run": config.run, "preset": config.preset}
         if not (whole or "preset" in given):
             given, place["preset"] = stored.given_values | given, stored.values["preset"]
