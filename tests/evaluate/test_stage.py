@@ -117,6 +117,7 @@ def test_before_is_the_revision_that_was_trained_from(config, tiny_model, monkey
     for stage in ("prepare_data", "train", "evaluate"):
         run_stage(on_the_hub, stage)
     before = kept(config, "before")
-    publish("b" * 40, seed=1)
-    run_stage(on_the_hub, "evaluate")
+    monkeypatch.setattr("drgrpo.train.run.Run.carry_on", lambda run: publish("b" * 40, seed=1))
+    for stage in ("train", "evaluate"):
+        run_stage(on_the_hub, stage)
     assert kept(config, "before") == before

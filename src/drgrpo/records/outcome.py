@@ -38,6 +38,7 @@ class Outcome(BaseModel):
     figures: list[Figure] = []
     details: dict[str, Any] = {}
     skipped: str | None = None
+    model_revision: str | None = None  # the hub commit or a folder's hash, if it loads the model
     # Folders to delete once the result is recorded and logged. A rerun needs them until then.
     scratch: list[Path] = Field(default=[], exclude=True)
 

@@ -51,7 +51,6 @@ class Record(Outcome):
     code: provenance.Code
     versions: dict[str, str]
     hardware: provenance.Hardware
-    model_revision: str | None  # the hub commit or a folder's hash, if the stage loads the model
     config: dict[str, Any]
     settings: dict[str, Any]  # the part of the config that shapes the stage
     fingerprints: dict[str, str] = Field(default_factory=dict)  # of the code and the user's files
@@ -91,11 +90,8 @@ def write_record(
     outside = {k: v for k, v in inputs.read.items() if k.startswith(f"{RESULTS}/")}
     outputs = hash_folder(folder)
     outputs.pop(RECORD, None)
-    revision = None
-    if stage == "train":
-        revision = provenance.model_revision(config.model, config.model_revision)
-    elif stage == "evaluate" and (trained := finished_record(config.folder("train"))):
-        revision = trained.model_revision
+    if stage == "evaluate" and (trained := finished_record(config.folder("train"))):
+        outcome = outcome.model_copy(update={"model_revision": trained.model_revision})
     record = Record(
         **outcome.model_dump(),
         code=code,
@@ -110,7 +106,6 @@ def write_record(
         command=[Path(sys.argv[0]).name, *map(_portable, sys.argv[1:])],
         versions=provenance.describe_versions(),
         hardware=provenance.describe_hardware(),
-        model_revision=revision,
         config=config.model_dump(mode="json"),
         outputs=outputs,
     )

@@ -15,6 +15,7 @@ from drgrpo.model.saving import save_model
 from drgrpo.records.files import write_atomically
 from drgrpo.records.inputs import Inputs
 from drgrpo.records.outcome import Outcome, Tracker
+from drgrpo.records.provenance import model_revision
 from drgrpo.records.record import require_intact
 from drgrpo.rewards.checkers import GRADER
 from drgrpo.train.faults import memory_explained
@@ -47,13 +48,17 @@ def train_on(
 ) -> Outcome:
     with ranks.joined(), memory_explained(config):
         run = Run(Trainer(config, problems, validation, passed), inputs, Journal(folder, tracker))
+        # Now, as another process may fetch a newer commit during the steps.
+        revision = model_revision(config.model, config.model_revision)
         with run.losing_nothing():
             run.carry_on()
             if ranks.index() == 0:
                 _leave_model(run, folder)
             ranks.gather([])  # no rank returns before the model is there
     # Checkpoints are three times the model's size, and a forced rerun should train.
-    return Outcome(details=_details(run.state), scratch=[run.checkpoints.folder])
+    return Outcome(
+        details=_details(run.state), model_revision=revision, scratch=[run.checkpoints.folder]
+    )
 
 
 def _leave_model(run: Run, folder: Path) -> None:
