@@ -69,6 +69,11 @@ def _matches_text(completion: str, text: str, marker: Marker | None) -> bool:
     )
 
 
+def is_formatted(completion: str, reference: str, marker: Marker) -> bool:
+    find = marked_text if read_reference(reference)[1] is None else find_number
+    return find(completion, marker) is not None
+
+
 def mentions(completion: str, reference: str) -> bool:
     """Whether the reference stands anywhere in the text, as an answer or not."""
     text, number, _ = read_reference(reference)

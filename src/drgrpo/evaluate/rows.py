@@ -2,7 +2,7 @@
 
 It holds the problem (`index`, `question`, `answer`, a chat's `messages`), the `completion` with its
 count of `tokens` and whether it `finished`, and the `strict` and `lenient` grades with the
-`marker`, `checker` (null with the grader off) and `grader` version (1 if absent) behind them.
+`marker`, `checker` (null with the grader off) and `grader` version behind them.
 Reward functions add the total `reward` and the unweighted `rewards`,
 and pass@k adds the `samples`. With reward.accuracy, `scorer` names the one of the `rewards` that
 judges, and `samples_right` has its verdicts on the samples.
@@ -11,14 +11,14 @@ judges, and `samples_right` has its verdicts on the samples.
 from collections.abc import Mapping
 from typing import Any
 
+from drgrpo.answers import grading
 from drgrpo.episodes.episode import Episode
 from drgrpo.errors import UserError
-from drgrpo.evaluate import first_grader, second_grader
+from drgrpo.records.migrate.rows import EARLIER_GRADERS, evaluation_row
 from drgrpo.rewards import checkers
 from drgrpo.rewards.scoring import Rewards, says_right
 
 FORMAT = 1
-GRADERS = {1: first_grader, 2: second_grader, checkers.GRADER: checkers}
 Row = Mapping[str, Any]
 
 
@@ -35,10 +35,11 @@ def as_row(index: int, episode: Episode, rewards: Rewards) -> dict[str, Any]:
 
 def regrade(row: Row) -> tuple[bool, bool]:
     """The strict and the lenient grade of a row's completion, by the rules that first graded it."""
-    matches, graded = _grader(row).matches, (row["completion"], row["answer"])
-    checker, marker = row.get("checker", "builtin"), row.get("marker", "hashes")
-    lenient = matches(*graded, checker, None)
-    return lenient and matches(*graded, checker, marker), lenient
+    row = _readable(row)
+    matches = EARLIER_GRADERS.get(row["grader"], checkers).matches
+    graded = row["completion"], row["answer"], row["checker"]
+    lenient = matches(*graded, None)
+    return lenient and matches(*graded, row["marker"]), lenient
 
 
 def verdict(row: Row) -> bool | None:
@@ -54,12 +55,14 @@ def right_samples(row: Row) -> int:
 
 def is_formatted(row: Row) -> bool:
     """Whether the completion gives some answer in the strict format."""
-    return _grader(row).is_formatted(row["completion"], row["answer"], row.get("marker", "hashes"))
+    row = _readable(row)
+    grader = EARLIER_GRADERS.get(row["grader"], grading)
+    return grader.is_formatted(row["completion"], row["answer"], row["marker"])
 
 
 def is_graded(row: Row) -> bool:
-    """Not with the grader off, nor with no answer. Before rows held rewards, that was wrong."""
-    return bool(row.get("checker", "builtin") and (row["answer"] or "rewards" not in row))
+    """Not with the grader off, nor with no answer where reward functions judge it instead."""
+    return bool(evaluation_row(row)["checker"] and (row["answer"] or "rewards" not in row))
 
 
 def reward_values(row: Row) -> dict[str, float | None]:
@@ -69,8 +72,8 @@ def reward_values(row: Row) -> dict[str, float | None]:
     return {"reward": row["reward"]} | {f"reward/{k}": v for k, v in row["rewards"].items()}
 
 
-def _grader(row: Row) -> Any:
-    grader = GRADERS.get(row.get("grader", 1))
-    if grader is None or row.get("format", FORMAT) > FORMAT:
+def _readable(row: Row) -> Row:
+    row = evaluation_row(row)
+    if row["grader"] > checkers.GRADER or row["format"] > FORMAT:
         raise UserError("these completions were written by a newer drgrpo: upgrade to read them")
-    return grader
+    return row

@@ -98,7 +98,7 @@ def learning(run: Results, in_brief: bool = False) -> list[Chart]:
             curves.append((f"reward/{name}", series, 1))
         logged, lengths = {key for row in run.metrics for key in row}, CURVES[2]
         if "accuracy" not in logged:  # with no grades, no completion is right
-            lengths = lengths[0], {"length" if "length" in logged else "length_wrong": ""}, 1
+            lengths = lengths[0], {"length": ""}, 1
         curves += [lengths, *CURVES[3:]]
     return [
         Chart(

@@ -9,6 +9,7 @@ from drgrpo.evaluate.scores import OWN
 from drgrpo.evaluate.wording import Score, in_words
 from drgrpo.records import migrate
 from drgrpo.records.files import read_rows
+from drgrpo.records.migrate.rows import metrics_row
 from drgrpo.records.outcome import Figure
 from drgrpo.records.record import Record
 from drgrpo.report.headline import headline_figures
@@ -38,7 +39,7 @@ class Results:
 
     @cached_property
     def metrics(self) -> list[Row]:
-        return self.rows("train", "metrics.jsonl")
+        return list(map(metrics_row, self.rows("train", "metrics.jsonl")))
 
     @property
     def scores(self) -> Row:

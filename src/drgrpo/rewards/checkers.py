@@ -5,16 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from drgrpo.answers import LONGEST_ANSWER, Marker, find_number, grading, marked_text
+from drgrpo.answers import LONGEST_ANSWER, Marker, grading, symbolic
 from drgrpo.answers.notation import plain
 from drgrpo.config.reward import Checker, RewardConfig
 from drgrpo.data import Problem
 from drgrpo.errors import UserError
-from drgrpo.rewards import symbolic
 
 log = logging.getLogger(__name__)
 
-# Stored with each grade. A change to any verdict needs a new version, and evaluate/rows.py must
+# Stored with each grade. A change to any verdict needs a new version, and records/migrate must
 # keep the old rules, or stored runs fail their audit.
 GRADER = 3
 
@@ -41,11 +40,6 @@ def matches(completion: str, reference: str, checker: Checker, marker: Marker | 
     return grading.matches(completion, reference, marker) or (
         checker == "math_verify" and symbolic.equivalent(completion, reference, marker)
     )
-
-
-def is_formatted(completion: str, reference: str, marker: Marker) -> bool:
-    find = marked_text if grading.read_reference(reference)[1] is None else find_number
-    return find(completion, marker) is not None
 
 
 def require_checker(checker: Checker) -> None:

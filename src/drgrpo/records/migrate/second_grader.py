@@ -1,13 +1,12 @@
 """Version 2 of the grader, which regrades the rows that it stored. It differs in text and units."""
 
-from drgrpo.answers import Marker, marked_text
+from drgrpo.answers import Marker, grading, marked_text, symbolic
 from drgrpo.answers.grading import read_reference, stated
 from drgrpo.answers.notation import folded
 from drgrpo.answers.numbers import same_number, same_unit
 from drgrpo.config.reward import Checker
-from drgrpo.rewards import checkers, symbolic
 
-is_formatted = checkers.is_formatted
+is_formatted = grading.is_formatted
 
 
 def matches(completion: str, reference: str, checker: Checker, marker: Marker | None) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from drgrpo.answers import Marker
+from drgrpo.answers.symbolic import as_latex, math_verify
 from drgrpo.config.reward import Checker
-from drgrpo.rewards.symbolic import as_latex, math_verify
 
 LONGEST_ANSWER = 256
 _MARKER = re.compile(
