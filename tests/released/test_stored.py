@@ -18,6 +18,7 @@ from drgrpo.config.load import read_settings
 from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
+from drgrpo.records import migrate
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import current_records, read_record, seal_of
 from drgrpo.report.page import render
@@ -113,6 +114,12 @@ def test_what_differed_from_its_preset_counts_as_given():
         changes(resolve(read_settings(Path("results/lora/config.yaml")), True).config, "train")
         == []
     )
+
+
+@only("92c1667")
+def test_nothing_that_the_gpu_preset_set_counts_as_given():
+    tuned = {"update.extremes": 4, "update.entropy_target": 0.45, "train.pass_at": 4}
+    assert not tuned.keys() & migrate.run_state(Path("new"), {"preset": "gpu"} | tuned)["given"]
 
 
 @only("92c1667")

@@ -109,11 +109,11 @@ gpu:
   update.learning_rate: 3.0e-06
   update.schedule: linear
   update.warmup_steps: 5
-  update.extremes: '4'
+  update.extremes: 4
   update.entropy_bonus: 0.004
-  update.entropy_target: '0.45'
+  update.entropy_target: 0.45
   train.validate_every: 40
-  train.pass_at: '4'
+  train.pass_at: 4
   train.checkpoint_every: 120
   bench.repeat_seconds: 4
   bench.parallel: 16
