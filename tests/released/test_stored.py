@@ -14,12 +14,13 @@ from safetensors.torch import load_file
 import drgrpo as package
 from drgrpo.audit.export import export
 from drgrpo.audit.findings import audit
-from drgrpo.config.load import read_settings
+from drgrpo.config.files import read_yaml
+from drgrpo.config.load import DEFAULTS, flatten, read_settings
 from drgrpo.data import read_problems
 from drgrpo.data.prompts import encode_prompts
 from drgrpo.model.loading import load_model
 from drgrpo.records import migrate
-from drgrpo.records.files import read_rows
+from drgrpo.records.files import digest, read_rows
 from drgrpo.records.record import current_records, read_record, seal_of
 from drgrpo.report.page import render
 from drgrpo.report.results import Results
@@ -114,6 +115,13 @@ def test_what_differed_from_its_preset_counts_as_given():
         changes(resolve(read_settings(Path("results/lora/config.yaml")), True).config, "train")
         == []
     )
+
+
+@only("92c1667")
+def test_a_default_that_changes_leaves_its_old_value_with_the_presets():
+    noted = read_yaml(Path(migrate.__file__).with_name("presets-0.2.yaml"))[0]["defaults"]
+    names = migrate.settings(dict(flatten(read_record(Path("results/finished/train")).config)))
+    assert digest({name: (DEFAULTS | noted)[name] for name in names})[:16] == "555cd00abb566478"
 
 
 @only("92c1667")
