@@ -41,8 +41,9 @@ def export(run_folder: Path, destination: Path, included: Sequence[str] = ()) ->
     run_folder, destination = Path(run_folder), Path(destination)
     if (run_folder / MANIFEST).exists():
         raise UserError(f"{run_folder} is an export already: name a run's folder, results/RUN.")
-    scores = read_scores(run_folder)
-    records = {} if scores and not any(run_folder.glob(f"*/{RECORD}")) else read_run(run_folder)
+    records, scores = read_run(run_folder), read_scores(run_folder)
+    if not (records or scores):
+        raise UserError(f"{run_folder} holds no finished stage, so nothing was exported.")
     every = with_included(records, destination, list(included))
     for name in included:
         if faults := audit(destination / name):

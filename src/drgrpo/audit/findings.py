@@ -13,6 +13,7 @@ from drgrpo.records.files import sha256
 from drgrpo.records.record import (
     RECORD,
     Record,
+    held_hashes,
     is_sealed,
     read_record,
     read_versioned,
@@ -40,7 +41,10 @@ def audit(run_folder: Path) -> list[str]:
 def examine(run_folder: Path) -> Findings:
     run_folder, findings = Path(run_folder), Findings()
     manifest = read_manifest(run_folder)
-    records = _read_records(run_folder, findings)
+    folders = stage_folders(run_folder), score_folders(run_folder)
+    if not (any(folders) or missing_record(run_folder / "train")):  # whose fault says more
+        raise UserError(f"{run_folder} holds no finished stage: name a run's folder, results/RUN.")
+    records, scores = (_read(each, run_folder, findings) for each in folders)
     for name, expected in manifest.files.items():
         findings.faults += _compare(run_folder, name, expected)
     for stage, record in records.items():
@@ -48,7 +52,6 @@ def examine(run_folder: Path) -> Findings:
         findings.faults += _check_inputs(run_folder, record, records)
         findings.faults += recompute.check_stage(run_folder / stage, record, records)
         findings.notes.append(_describe(record, manifest))
-    scores = _read(score_folders(run_folder), run_folder, findings)
     for place, record in scores.items():
         findings.faults += _check_outputs(run_folder, record, manifest)
         if not manifest.files:  # an export has its record alone
@@ -79,14 +82,6 @@ def describe_export(manifest: Manifest) -> list[str]:
         notes.append(f"Rewritten, with questions hashed: {', '.join(manifest.rewritten)}")
         notes.append("Answers stay, and a completion may restate its question in other words")
     return notes
-
-
-def _read_records(run_folder: Path, findings: Findings) -> dict[str, Record]:
-    if not any(run_folder.glob(f"[!.]*/{RECORD}")) and (
-        score_folders(run_folder) or missing_record(run_folder / "train")
-    ):
-        return {}  # there are scores to check, or a fault that says more than "no finished stage"
-    return _read(stage_folders(run_folder), run_folder, findings)
 
 
 def _read(folders: list[Path], run_folder: Path, findings: Findings) -> dict[str, Record]:
@@ -123,14 +118,11 @@ def _check_outputs(run_folder: Path, record: Record, manifest: Manifest) -> list
 
 
 def _check_inputs(run_folder: Path, record: Record, records: dict[str, Record]) -> list[str]:
-    faults = []
+    faults, held = [], held_hashes(run_folder, records)
     for path, expected in record.inputs.items():
-        stage, _, name = path.partition("/")
-        if stage not in records:
+        if (stage := path.partition("/")[0]) not in records:
             faults.append(f"{record.stage} read {path}, but {stage} has no usable record")
-            continue
-        now = sha256(run_folder / path) if name == RECORD else records[stage].outputs.get(name)
-        if now != expected:
+        elif held.get(path) != expected:
             faults.append(f"{record.stage} read another {path} than this run holds: run it again")
     return faults
 

@@ -123,29 +123,31 @@ def read_record(folder: Path) -> Record:
         return Record.model_validate(read_versioned(path))
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{path} is damaged at '{field}': run its stage again.") from None
+        raise DamagedError(f"{path} is damaged at '{field}': run its stage again.") from None
 
 
 def finished_record(folder: Path) -> Record | None:
     """The record of a stage that has finished and still has all its files."""
     try:
-        record = Record.model_validate(read_versioned(folder / RECORD))
-    except (ValidationError, DamagedError):
+        record = read_record(folder)
+    except DamagedError:
         return None
     return record if all((folder / name).exists() for name in record.outputs) else None
 
 
 def current_records(run_folder: Path) -> dict[str, Record]:
     """As `read_run`, less the stages whose inputs have since been replaced."""
-    records = read_run(run_folder) if any(run_folder.glob(f"[!.]*/{RECORD}")) else {}
+    records = read_run(run_folder)
+    held = held_hashes(run_folder, records).items()
+    return {s: each for s, each in records.items() if s == "train" or each.inputs.items() <= held}
+
+
+def held_hashes(run_folder: Path, records: Mapping[str, Record]) -> dict[str, str]:
+    """Of every file that these stages hold, named as in a record's `inputs`."""
     hashes = {f"{stage}/{RECORD}": sha256(run_folder / stage / RECORD) for stage in records}
     for stage, record in records.items():
         hashes |= {f"{stage}/{name}": value for name, value in record.outputs.items()}
-    return {
-        stage: record
-        for stage, record in records.items()
-        if stage == "train" or record.inputs.items() <= hashes.items()
-    }
+    return hashes
 
 
 def files_read(folder: Path, run_folder: Path, by_record: bool = False) -> dict[str, str]:
@@ -178,8 +180,6 @@ def read_run(run_folder: Path) -> dict[str, Record]:
 
 def stage_folders(run_folder: Path) -> list[Path]:
     found = sorted(path.parent for path in Path(run_folder).glob(f"[!.]*/{RECORD}"))
-    if not found:
-        raise UserError(f"{run_folder} holds no finished stage: name a run's folder, results/RUN.")
     place = {stage: index for index, stage in enumerate(STAGE_ORDER)}
     return sorted(found, key=lambda folder: place.get(folder.name, len(place)))
 

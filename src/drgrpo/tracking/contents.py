@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from drgrpo.errors import UserError
-from drgrpo.records.files import digest, read_rows, sha256
-from drgrpo.records.record import RECORD, Record, current_records, read_run
+from drgrpo.records.files import digest, read_rows
+from drgrpo.records.record import Record, current_records, held_hashes, read_run
 from drgrpo.tracking.privacy import Privacy
 
 Row = dict[str, Any]
@@ -107,13 +107,10 @@ def _belonging(folder: Path) -> dict[str, Record]:
     if not records:
         raise UserError(f"{folder} holds no up-to-date result: run its stages again.")
     read = {entry for record in records.values() for entry in record.inputs.items()}
-
-    def was_read(stage: str) -> bool:
-        holds = records[stage].outputs | {RECORD: sha256(folder / stage / RECORD)}
-        named = {(name, value) for name, value in read if name.startswith(f"{stage}/")}
-        return bool(named) and named <= {(f"{stage}/{name}", holds[name]) for name in holds}
-
-    unread = [s for s in USED if {s, "train"} <= records.keys() and not was_read(s)]
+    replaced = read - held_hashes(folder, records).items()
+    used = {name.partition("/")[0] for name, _ in read}
+    used -= {name.partition("/")[0] for name, _ in replaced}
+    unread = USED.keys() - used if "train" in records else ()
     return {stage: record for stage, record in records.items() if stage not in unread}
 
 
