@@ -13,7 +13,7 @@ import pytest
 
 from drgrpo.records.files import read_rows
 from drgrpo.records.record import read_record
-from drgrpo.tracking.live import track
+from drgrpo.tracking.live import WandbTracker
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 PROJECT = {"id": "p", "internalId": "p", "name": "drgrpo", "entity": {"id": "e", "name": "team"}}
@@ -198,7 +198,7 @@ def stages(run, made_up):
 
         def finish(self, *stages, config=made_up.config):
             for stage in stages:
-                with track(config, stage) as tracker:
+                with WandbTracker(config, stage) as tracker:
                     if stage == "train":
                         self.steps(tracker)
                     tracker.finish(read_record(run / stage))
@@ -213,7 +213,7 @@ def stages(run, made_up):
         def interrupt(self, last):
             with (
                 pytest.raises(KeyError, match="its own"),
-                track(made_up.config, "train") as tracker,
+                WandbTracker(made_up.config, "train") as tracker,
             ):
                 self.steps(tracker, last)
                 raise KeyError("its own error")

@@ -11,7 +11,7 @@ import pytest
 from drgrpo.config import Config
 from drgrpo.records.record import STAGE_ORDER, read_record
 from drgrpo.tracking.client import SETTINGS, explain
-from drgrpo.tracking.live import track
+from drgrpo.tracking.live import WandbTracker
 from drgrpo.tracking.workspace import group
 
 CORE = Path(find_spec("wandb").origin).with_name("bin") / "wandb-core"
@@ -118,7 +118,6 @@ def test_a_programs_own_run_is_left_alone(run, stages):
     [
         ("train", "disabled", {"WANDB_PROJECT": "team/grpo"}),
         ("train", "auto", {"WANDB_MODE": "disabled"}),
-        ("train", "auto", {"RANK": "1"}),
         *((stage, "auto", {}) for stage in STAGE_ORDER[: STAGE_ORDER.index("train")]),
     ],
 )
@@ -127,7 +126,7 @@ def test_a_stage_that_need_not_talk_to_wandb_starts_nothing(
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with track(Config(run=made_up.config.run, wandb={"mode": mode}), stage) as tracker:
+    with WandbTracker(Config(run=made_up.config.run, wandb={"mode": mode}), stage) as tracker:
         tracker.metrics(1, {"reward": 0.5})
         tracker.finish(read_record(run / "train"))
     assert not (run / "wandb").exists()

@@ -9,7 +9,7 @@ from drgrpo.config import Config
 from drgrpo.config.load import load_config
 from drgrpo.config.tracking import WandbConfig
 from drgrpo.errors import UserError
-from drgrpo.tracking.live import track
+from drgrpo.tracking.live import WandbTracker
 from drgrpo.tracking.publish import upload
 
 
@@ -49,7 +49,7 @@ def test_a_refused_setting_is_named(key, name, message):
 def test_a_refused_variable_stops_the_first_stage(monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "team/grpo")
     advice = "WANDB_PROJECT='team/grpo'.* WANDB_ENTITY=team and WANDB_PROJECT=grpo"
-    with pytest.raises(UserError, match=advice), track(Config(), "prepare_data"):
+    with pytest.raises(UserError, match=advice), WandbTracker(Config(), "prepare_data"):
         pytest.fail("the stage started")
 
 

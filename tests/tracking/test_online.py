@@ -8,7 +8,7 @@ import pytest
 
 from drgrpo.records.record import read_record
 from drgrpo.tracking.client import SETTINGS
-from drgrpo.tracking.live import track
+from drgrpo.tracking.live import WandbTracker
 from drgrpo.tracking.publish import upload
 
 pytestmark = pytest.mark.usefixtures("key")
@@ -51,7 +51,7 @@ def test_the_curve_is_live_and_a_resumed_training_carries_it_on(
     stages, made_up, server, monkeypatch
 ):
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "1")
-    with track(made_up.config, "train") as tracker:
+    with WandbTracker(made_up.config, "train") as tracker:
         stages.steps(tracker, 12)
         deadline = time.monotonic() + 60
         while [len(server.curve(id)) for id in list(server.history)] != [12]:
@@ -93,7 +93,7 @@ def test_a_server_that_falls_silent_holds_nothing_up_that_publish_cannot_send(
         patch.setitem(SETTINGS, "x_graphql_retry_wait_max_seconds", 0.1)
         patch.setitem(SETTINGS, "x_file_transfer_retry_wait_max_seconds", 0.1)
         patch.setattr("wandb.Api._HTTP_TIMEOUT", 1)
-        with track(made_up.config, "train") as tracker:
+        with WandbTracker(made_up.config, "train") as tracker:
             started = time.monotonic()
             stages.steps(tracker)
             assert time.monotonic() - started < 1

@@ -34,7 +34,7 @@ from drgrpo.stages.checks import check_gpu, check_inputs
 from drgrpo.stages.logs import logging_to
 from drgrpo.stages.settings import Settings, remember, resolve
 from drgrpo.stages.table import BEFORE_TRAINING, GPU_ONLY, STAGES
-from drgrpo.tracking.live import track
+from drgrpo.tracking.live import WandbTracker
 
 Work = Callable[[Config, Path, Tracker | None, Inputs], Outcome]  # fills the folder
 PROBLEMS = "the problems"  # the fingerprint of those passed to fit
@@ -122,7 +122,7 @@ def _produce(settings: Settings, stage: str, work: Work, inputs: Inputs) -> Reco
     folder.mkdir(parents=True)
     if folder == home:
         remember(settings, stage)
-    with track(config, stage) as tracker:
+    with WandbTracker(config, stage) as tracker:
         code, started = describe_code(), time.monotonic()
         outcome = work(config, folder, tracker, inputs)
         seconds = time.monotonic() - started
@@ -165,7 +165,7 @@ def _reuse(settings: Settings, stage: str, inputs: Inputs, resume: bool | None =
         replaced.link_tree(found, _draft(home))
         replaced.install(_draft(home), home)
         remember(settings, stage)
-        with track(config, stage) as tracker:
+        with WandbTracker(config, stage) as tracker:
             tracker.finish(read_record(home))
         log.info("%s: brought back from %s, which had the same inputs", stage, found.parent)
     return found is not None

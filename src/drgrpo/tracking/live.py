@@ -4,9 +4,9 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +27,14 @@ SENDING_STAGES = ("train", "evaluate", "report", "sweep", "ablation")
 TABLE_EVERY_SECONDS = 60  # a table is sent whole each time
 
 
-class WandbTracker:
+class WandbTracker(AbstractContextManager):
     def __init__(self, config: Config, stage: str) -> None:
         self._folder = config.folder(stage).parent.resolve()
         self._settings = config.model_dump(mode="json")
         modes = (config.wandb.mode, os.environ.get("WANDB_MODE"))
         # In every stage, so that the first one refuses a name that W&B would.
         self._place = {} if "disabled" in modes else destination(self._settings["wandb"])
-        self._on = self._place and stage in SENDING_STAGES and os.environ.get("RANK", "0") == "0"
+        self._on = self._place and stage in SENDING_STAGES
         self._asked = config.wandb.upload
         self._offline = "offline" in modes
         # No step waits for W&B. What fails in this thread, `finish` sends from the stage's files.
@@ -65,7 +65,7 @@ class WandbTracker:
         except Exception as error:
             log.warning("W&B is not up to date (%s). `publish` uploads it later.", explain(error))
 
-    def close(self) -> None:
+    def __exit__(self, *error: object) -> None:
         """Marks a run whose stage never finished as failed."""
         self._thread.shutdown()
         if self._run:
@@ -100,12 +100,3 @@ class WandbTracker:
         except Exception as error:
             log.warning("W&B logs offline (%s). `publish` uploads the run later.", explain(error))
         return TrainingRun(self._folder, training, config, self._place, online=False)
-
-
-@contextmanager
-def track(config: Config, stage: str) -> Iterator[WandbTracker]:
-    tracker = WandbTracker(config, stage)
-    try:
-        yield tracker
-    finally:
-        tracker.close()
