@@ -1,7 +1,6 @@
 """Learning curves of several variants, each a mean over seeds inside their range."""
 
 import textwrap
-from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -52,12 +51,8 @@ def across_seeds(runs: list[Metrics], name: str) -> tuple[list[int], list[list[f
     logged = sorted({row["step"] for rows in runs for row in rows if name in row})
     width = max(1, -(-len(logged) // MOST_POINTS))
     stretches = [logged[start : start + width] for start in range(0, len(logged), width)]
-    last_of = {step: stretch[-1] for stretch in stretches for step in stretch}
-    found: dict[int, dict[int, list[float]]] = {
-        stretch[-1]: defaultdict(list) for stretch in stretches
-    }
-    for seed, rows in enumerate(runs):
-        for row in rows:
-            if name in row:
-                found[last_of[row["step"]]][seed].append(row[name])
-    return list(found), [list(map(fmean, seeds.values())) for seeds in found.values()]
+    seeds = [{row["step"]: row[name] for row in rows if name in row} for rows in runs]
+    return [stretch[-1] for stretch in stretches], [
+        [fmean(found) for seed in seeds if (found := [seed[s] for s in stretch if s in seed])]
+        for stretch in stretches
+    ]

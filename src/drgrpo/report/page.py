@@ -63,7 +63,6 @@ def render(run: Results, most_completions: int = MOST_COMPLETIONS) -> str:
         profiles=_by_workload(run.gathered("step_profile")),
         pairs=_pairs(run, most_completions),
         samples=_spread(run.rows("train", "samples.jsonl"), most_completions // 4),
-        pictures=_pictures(run),
     )
 
 
@@ -160,13 +159,3 @@ def _change(before: Row, after: Row) -> str:
 
 def _spread(rows: list[Row], most: int) -> list[Row]:
     return rows[:: len(rows) // most + 1] if most else []
-
-
-def _pictures(run: Results) -> dict[str, str]:
-    """The curves that a sweep or an ablation drew."""
-    paths = {stage: run.folder / stage / "curves.png" for stage in run.records}
-    return {
-        stage: plots.data_uri("image/png", path.read_bytes())
-        for stage, path in paths.items()
-        if path.exists()
-    }
