@@ -98,9 +98,8 @@ def test_the_page_shows_figures_spreads_ratios_and_intervals(run):
         assert (run / "report" / name).read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_run_of_skipped_stages_says_why_and_keeps_no_old_plot(made_up):
+def test_a_run_of_skipped_stages_says_why_and_has_no_plot(made_up):
     run = Path("results/made-up")
-    made_up.stage("report", files={"ladder.png": "from an earlier run"})
     made_up.stage("time_fused", Outcome(skipped="kernels=<torch> was asked for"))
     made_up.report()
 

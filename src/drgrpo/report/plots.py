@@ -131,7 +131,7 @@ def kernels(workload: str, rows: list[dict[str, Any]]) -> Chart:
 
 
 def save_pngs(run: Results, folder: Path) -> None:
-    """Writes each plot that the run has data for, and removes an old one that it has not."""
+    """Writes each plot that the run has data for."""
     ladder = ladders(run, "rollout", aligned=True)
     graded, curves = "gain" in run.scores, learning(run, in_brief=True)
     curves += [scores(run)] if graded else []
@@ -150,7 +150,6 @@ def save_pngs(run: Results, folder: Path) -> None:
 def _save_row(
     path: Path, title: str, note: str, charts: Sequence[Chart], shared_rows: bool
 ) -> None:
-    path.unlink(missing_ok=True)
     if charts:
         width = 10.5 if shared_rows else max(10.5, 3.3 * len(charts))
         with matplotlib.rc_context(STYLE):

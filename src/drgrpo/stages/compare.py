@@ -31,11 +31,9 @@ class Compared:
         if "train" not in self.records:
             raise UserError(f"{folder} has no record of a finished training: run train there first")
         train = self.records["train"]
-        self.settings = shaping("train", DEFAULTS | dict(flatten(train.config)))
-        if evaluation := self.records.get("evaluate"):
-            self.settings = (
-                shaping("evaluate", DEFAULTS | dict(flatten(evaluation.config))) | self.settings
-            )
+        self.settings: dict[str, Any] = {}
+        for record in filter(None, (self.records.get("evaluate"), train)):
+            self.settings |= shaping(record.stage, DEFAULTS | dict(flatten(record.config)))
         self.fingerprints, self.format = train.fingerprints, train.format
         self.trained = {name: train.details.get(name) for name in TRAINED}
 
@@ -91,7 +89,8 @@ def _differences(a: Compared, b: Compared) -> Iterator[str]:
     for name in _differing(a.trained, b.trained):
         if name != "steps" or any(run.trained[name] != run.settings[name] for run in (a, b)):
             yield f"{name}, as trained: {_shown(a.trained[name])} to {_shown(b.trained[name])}"
-    yield from _other_files(a, b)
+    if a.format == b.format:  # only then can their fingerprints be compared
+        yield from _differing(a.fingerprints, b.fingerprints)
 
 
 def _scores(a: Compared, b: Compared) -> Iterator[str]:
@@ -166,11 +165,6 @@ def _pairs(ours: list[Row], theirs: list[Row]) -> list[tuple[Row, Row]]:
         for key, row in zip(keys[0], ours, strict=True)
         if counts[0][key] == counts[1][key] == 1
     ]
-
-
-def _other_files(a: Compared, b: Compared) -> list[str]:
-    """Only fingerprints of one format can be compared."""
-    return _differing(a.fingerprints, b.fingerprints) if a.format == b.format else []
 
 
 def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
