@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from drgrpo.records.files import read_rows
-from drgrpo.records.record import read_record
 from drgrpo.tracking.live import WandbTracker
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -201,7 +200,7 @@ def stages(run, made_up):
                 with WandbTracker(config, stage) as tracker:
                     if stage == "train":
                         self.steps(tracker)
-                    tracker.finish(read_record(run / stage))
+                    tracker.finish()
 
         def steps(self, tracker, last=None):
             for row in read_rows(run / "train/metrics.jsonl")[: last and last + 1]:

@@ -128,7 +128,7 @@ def test_a_stage_that_need_not_talk_to_wandb_starts_nothing(
         monkeypatch.setenv(name, value)
     with WandbTracker(Config(run=made_up.config.run, wandb={"mode": mode}), stage) as tracker:
         tracker.metrics(1, {"reward": 0.5})
-        tracker.finish(read_record(run / "train"))
+        tracker.finish()
     assert not (run / "wandb").exists()
     assert not caplog.messages
 

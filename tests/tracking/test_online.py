@@ -97,7 +97,7 @@ def test_a_server_that_falls_silent_holds_nothing_up_that_publish_cannot_send(
             started = time.monotonic()
             stages.steps(tracker)
             assert time.monotonic() - started < 1
-            tracker.finish(read_record(run / "train"))
+            tracker.finish()
     assert time.monotonic() - started < 50
     assert "W&B is not up to date" in caplog.text
     over.set()

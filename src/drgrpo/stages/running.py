@@ -135,7 +135,7 @@ def _produce(settings: Settings, stage: str, work: Work, inputs: Inputs) -> Reco
         remember(settings, stage)
         for scratch in outcome.scratch:
             shutil.rmtree(scratch, ignore_errors=True)
-        tracker.finish(record)
+        tracker.finish()
     return record
 
 
@@ -166,7 +166,7 @@ def _reuse(settings: Settings, stage: str, inputs: Inputs, resume: bool | None =
         replaced.install(_draft(home), home)
         remember(settings, stage)
         with WandbTracker(config, stage) as tracker:
-            tracker.finish(read_record(home))
+            tracker.finish()
         log.info("%s: brought back from %s, which had the same inputs", stage, found.parent)
     return found is not None
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from drgrpo.config import Config
 from drgrpo.config.tracking import destination
-from drgrpo.records.record import Record, finished_record
+from drgrpo.records.record import finished_record
 from drgrpo.tracking.client import explain, log_in
 from drgrpo.tracking.contents import Contents, Row, training_id
 from drgrpo.tracking.privacy import Privacy
@@ -54,8 +54,8 @@ class WandbTracker(AbstractContextManager):
             self._tables[name] += [{"step": step, **row} for row in rows]
             self._thread.submit(self._unsent.update, {name: list(self._tables[name])})
 
-    def finish(self, record: Record) -> None:
-        """Call it once the stage's files and `record` are in place: they are read from there."""
+    def finish(self) -> None:
+        """Call it once the stage's files and record are in place: they are read from there."""
         self._thread.shutdown()
         run, self._run = self._run, None
         try:
