@@ -8,6 +8,7 @@ from drgrpo.bench.timing import Task, left_padded
 from drgrpo.config.update import UpdateConfig
 from drgrpo.rollout import Rollout
 from drgrpo.update.losses import Objective
+from drgrpo.update.plan import Passes
 from drgrpo.update.updater import Updater
 from drgrpo.update.weights import FullWeights
 
@@ -89,12 +90,12 @@ def test_each_loss_and_its_gradient_equal_trls_with_tokens_clipped(tiny_model, n
 
 def test_the_packed_updates_gradient_equals_trls(tiny_model):
     model = tiny_model()
-    settings = UpdateConfig(gradient_clip=1e9, micro_batch_tokens=12)
+    settings = UpdateConfig(gradient_clip=1e9)
     rollout = Rollout(
         TOKENS, logprobs_row_by_row(model).detach(), LENGTHS, LENGTHS < 7, LENGTHS < 0
     )
     weights = FullWeights(model, torch.float32)
-    Updater(weights, Objective(settings), 320, 1.0, fused=False).step(
+    Updater(weights, Objective(settings), 320, 1.0, False, Passes(12)).step(
         TASK.prompts, rollout, REWARDS
     )
     _, expected = trl_loss_and_gradient(tiny_model())
