@@ -109,7 +109,9 @@ def test_each_variant_is_verified_on_rows_that_select_it(card, tuned):
 
 @pytest.mark.parametrize("heads", [(14, 2, 64), (16, 8, 128), (32, 32, 128)])
 def test_each_attention_variant_is_verified_on_rows_that_select_it(heads):
-    for warps, variant in zip(attention.WARPS, attention.variants(*heads), strict=True):
+    *whole, in_pieces = attention.variants(*heads)
+    for warps, variant in zip(attention.WARPS, whole, strict=True):
         rows = int(cases(variant, 132)[0].name.split()[0])
-        fitting = [w for w in attention.WARPS if rows <= attention.most_rows(w, *heads[1:], 132)]
-        assert fitting[-1] == warps
+        assert attention.row_warps(rows, *heads[1:], 132) == warps
+    *_, owners, bounds = cases(in_pieces, 132)[0].arguments(Draw(0, "cpu"))  # which select it
+    assert len(owners) == bounds[-1] > len(bounds)
