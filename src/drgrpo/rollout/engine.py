@@ -34,17 +34,34 @@ class Rollout:
     lengths: Tensor  # [N], EOS included
     finished: Tensor  # [N], whether the row ended by itself rather than at the cap
     stopped: Tensor  # [N], whether it did so with a stop string, and so has no EOS
+    given: Tensor | None = None  # [N, C], true on tokens that were appended rather than sampled
+
+    @property
+    def sampled(self) -> Tensor:
+        """[N, C], true on the tokens that the model drew."""
+        columns = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        inside = columns < self.lengths[:, None]
+        return inside if self.given is None else inside & ~self.given
 
     @classmethod
-    def of(cls, rows: Sequence[Episode], columns: int, device: torch.device | str) -> Self:
+    def of(
+        cls,
+        rows: Sequence[Episode],
+        columns: int,
+        device: torch.device | str,
+        extended: bool = False,
+    ) -> Self:
         lengths = upload([[len(row.tokens) for row in rows]], device)
         tokens = upload([row.tokens for row in rows], device)
         logprobs = upload([row.logprobs for row in rows], device, np.float32)
         column, last = torch.arange(columns, device=device), lengths[:, None] - 1
         at = (lengths.cumsum(0) - lengths)[:, None] + column.minimum(last)
         ends = [[row.finished for row in rows], [row.stopped for row in rows]]
-        flags = upload(ends, device, np.bool_).view(2, -1)
-        return cls(tokens.take(at), logprobs.take(at).where(column <= last, 0), lengths, *flags)
+        finished, stopped = upload(ends, device, np.bool_).view(2, -1)
+        tables = tokens.take(at), logprobs.take(at).where(column <= last, 0)
+        sampled = upload([row.sampled for row in rows], device, np.bool_) if extended else None
+        given = None if sampled is None else ~sampled.take(at)
+        return cls(*tables, lengths, finished, stopped, given)
 
 
 class Engine:
@@ -185,6 +202,10 @@ class Engine:
         if self._copies:
             self._decoder.load(self._model)
         return Decoding(self._step, planned, settings, stop, max_new_tokens, seed, first_row)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
 
     def _limited(self, wanted: Capacity) -> Capacity:
         return wanted._replace(

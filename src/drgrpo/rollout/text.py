@@ -14,7 +14,10 @@ def token_lists(rollout: Rollout, with_eos: bool = True) -> list[list[int]]:
 
 def completion_texts(rollout: Rollout, tokenizer: Any) -> list[str]:
     """Each row without its EOS and padding tokens. Special tokens such as <answer> stay."""
-    rows = token_lists(rollout, with_eos=False)
+    return texts_of(token_lists(rollout, with_eos=False), tokenizer)
+
+
+def texts_of(rows: list[list[int]], tokenizer: Any) -> list[str]:
     silent = {tokenizer.eos_token_id, tokenizer.pad_token_id}
     rows = [row if silent.isdisjoint(row) else [t for t in row if t not in silent] for row in rows]
     if tokenizer.is_fast and not tokenizer.clean_up_tokenization_spaces:
