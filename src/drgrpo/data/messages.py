@@ -52,7 +52,7 @@ def _checked(item: Any, where: str) -> dict[str, Any]:
     # Arrow gives every message the keys of all the others, and templates ask which keys there are.
     message = {key: value for key, value in item.items() if value is not None}
     content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(map(_is_text_part, content)):
+    if isinstance(content, list) and all(map(is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UserError(f"{where} has the content {content!r:.80}; give it text as `content`")
@@ -60,5 +60,5 @@ def _checked(item: Any, where: str) -> dict[str, Any]:
     return message | {"content": content}
 
 
-def _is_text_part(part: Any) -> bool:
+def is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)

@@ -4,10 +4,11 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -17,6 +18,7 @@ from drgrpo.config.load import PRESETS, read_settings
 from drgrpo.data.limits import check_text
 from drgrpo.data.messages import Messages, ends_in_prefill, last_user_turn
 from drgrpo.data.problem import Problem, is_missing
+from drgrpo.data.schemas import Schema, shown_tools
 from drgrpo.errors import UserError
 
 # Llama 3's chat template would put today's date in every prompt, and no run could be repeated.
@@ -26,6 +28,18 @@ BATCH = 1024  # the tokenizer's working memory is many times that of the ids
 SYSTEM_PROBE = {"role": "system", "content": "SYSTEM_PROBE"}
 USER_PROBE = {"role": "user", "content": "USER_PROBE"}
 MASK = "\ud800"  # in no text, as `check_text` refuses it
+
+
+class Added(NamedTuple):
+    """What an environment adds to a problem's prompt."""
+
+    tools: Sequence[Schema] = ()
+    text: str = ""
+
+    def to(self, prompt: str | Messages) -> str | Messages:
+        if isinstance(prompt, str):
+            return prompt + self.text
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + self.text}]
 
 
 def prompt_text(problem: Problem, config: PromptConfig, tokenizer: Any = None) -> str | Messages:
@@ -62,10 +76,10 @@ def asked_marker(problem: Problem, config: PromptConfig) -> Marker:
 
 
 def encode_prompts(
-    problems: Sequence[Problem], tokenizer: Any, config: PromptConfig
+    problems: Sequence[Problem], tokenizer: Any, config: PromptConfig, added: Sequence[Added] = ()
 ) -> list[list[int]]:
     """Never truncates: a prompt over the limit is an error."""
-    prompts = _encode(problems, tokenizer, config)
+    prompts = _encode(problems, tokenizer, config, added)
     lengths = [len(prompt) for prompt in prompts if len(prompt) > config.max_tokens]
     if lengths:
         raise UserError(
@@ -174,21 +188,27 @@ def _as_chat(prompt: str | Messages, config: PromptConfig) -> Messages:
     return [*system, {"role": "user", "content": prompt}]
 
 
-def _encode(problems: Sequence[Problem], tokenizer: Any, config: PromptConfig) -> list[list[int]]:
-    rows: dict[bool, list[int]] = {}  # by whether they skip the chat template
-    chats = []
-    for row, problem in enumerate(problems):
+def _encode(
+    problems: Sequence[Problem], tokenizer: Any, config: PromptConfig, added: Sequence[Added] = ()
+) -> list[list[int]]:
+    rows: dict[tuple[bool, str], list[int]] = {}  # by skipping the chat template, and their tools
+    chats, tools = [], []
+    for row, (problem, more) in enumerate(zip(problems, added or repeat(Added()), strict=False)):
         asked = replace(problem, messages=None) if problem.bare else problem
-        prompt = prompt_text(asked, config, tokenizer)
-        rows.setdefault(_skips_chat_template(prompt, config, tokenizer), []).append(row)
+        prompt = more.to(prompt_text(asked, config, tokenizer))
+        tools.append(shown_tools(problem, config, more.tools))
+        kind = _skips_chat_template(prompt, config, tokenizer), repr(tools[-1])
+        rows.setdefault(kind, []).append(row)
         own = [{"role": "assistant", "content": prefill(problem, config)}]
         chats.append(_as_chat(prompt, config) + own * ends_in_prefill(problem.messages))
         for message in chats[-1]:
             check_text(message["content"], f"the prompt of {problem.question[:60]!r}")
 
     ids: dict[int, list[int]] = {}
-    for skips, some in rows.items():
-        encode = functools.partial(_encode_as_written if skips else _encode_turns, config=config)
+    for (skips, _), some in rows.items():
+        encode = functools.partial(_encode_turns, config=config, tools=tools[some[0]])
+        if skips:
+            encode = functools.partial(_encode_as_written, config=config)
         part = [chats[row] for row in some]
         bos = tokenizer.bos_token
         turns = (message for chat in part for message in chat)
@@ -212,18 +232,36 @@ def _encode_as_written(
     return tokenizer(texts, verbose=False)["input_ids"]
 
 
-def _encode_turns(chats: list[Messages], tokenizer: Any, config: PromptConfig) -> list[list[int]]:
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len)[::-1])) or '(?!)'})")
+
+
+def masked(text: str, tokens: re.Pattern[str]) -> str:
+    """Breaks up each of the tokens with MASK, which tells it from those that a template writes."""
+    return tokens.sub(lambda found: MASK.join(found[0]), text)
+
+
+def renderer(tokenizer: Any, config: PromptConfig) -> Callable[..., list[str]]:
+    """Puts a list of chats into the chat template."""
+    return functools.partial(
+        tokenizer.apply_chat_template,
+        tokenize=False,
+        enable_thinking=config.thinking,
+        date_string=CHAT_DATE,
+    )
+
+
+def _encode_turns(
+    chats: list[Messages], tokenizer: Any, config: PromptConfig, tools: list[Schema]
+) -> list[list[int]]:
     """Only the chat template and prompt.prefill write special tokens. In a turn they stay text."""
-    names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    special = re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})")
-
-    def masked(text: str) -> str:
-        return special.sub(lambda found: MASK.join(found[0]), text) if names else text
-
-    chats = [[m | {"content": masked(m["content"])} for m in chat] for chat in chats]
+    special = any_of(
+        each.content for each in tokenizer.added_tokens_decoder.values() if each.special
+    )
+    chats = [[m | {"content": masked(m["content"], special)} for m in chat] for chat in chats]
     # After the generation prompt, as a template may trim a last turn or move its thoughts.
     openings = [c.pop()["content"] if ends_in_prefill(c) else config.prefill for c in chats]
-    texts = list(map(operator.add, _in_chat_template(chats, tokenizer, config), openings))
+    texts = list(map(operator.add, _in_chat_template(chats, tokenizer, config, tools), openings))
     encode = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
     ids = encode(["" if MASK in text else text for text in texts])["input_ids"]
     for row, text in enumerate(texts):
@@ -233,21 +271,19 @@ def _encode_turns(chats: list[Messages], tokenizer: Any, config: PromptConfig) -
     return ids
 
 
-def _in_chat_template(chats: list[Messages], tokenizer: Any, config: PromptConfig) -> list[str]:
-    render = functools.partial(
-        tokenizer.apply_chat_template,
-        tokenize=False,
-        enable_thinking=config.thinking,
-        date_string=CHAT_DATE,
-    )
+def _in_chat_template(
+    chats: list[Messages], tokenizer: Any, config: PromptConfig, tools: list[Schema]
+) -> list[str]:
+    render = renderer(tokenizer, config)
     try:
-        texts = render(chats, add_generation_prompt=True)
+        # Given an empty list, Llama's template still writes its text about tools.
+        texts = render(chats, add_generation_prompt=True, tools=tools or None)
     except TemplateError as error:
         raise UserError(
             f"the model's chat template failed ({error}): drop the turns that it refuses, from "
             "the data or prompt.system, or set prompt.chat to false"
         ) from error
-    if config.default_system:
+    if config.default_system or tools:  # which are listed in that turn
         return texts
     opening, kept = _default_opening(render, tokenizer.bos_token or "")
     return [

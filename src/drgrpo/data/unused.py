@@ -9,6 +9,7 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.data.columns import name_key
 from drgrpo.data.problem import Problem, is_missing, whole_prompt
+from drgrpo.data.schemas import COLUMN, shown_tools
 from drgrpo.errors import UserError
 
 SHORT_QUESTION = 100  # letters; GSM8K's questions, which tell their own story, average 177
@@ -26,6 +27,7 @@ def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarde
         column
         for column in dict.fromkeys(column for problem in sample for column in problem.extra)
         if f".{column}}}" not in template and column not in config.prompt.hidden_columns
+        if column != COLUMN or not any(shown_tools(problem, config.prompt) for problem in sample)
     ]
     by_letter = fmean(bool(LETTER.fullmatch(problem.answer)) for problem in sample) > 0.5
     named = [
