@@ -8,7 +8,7 @@ from hypothesis import settings
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would fight over the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest_plugins = ["made_up", "project", "training"]
+pytest_plugins = ["calling", "made_up", "project", "training"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -109,7 +109,7 @@ def _data(config: Config) -> str:
     splits = read_source(
         config.data,
         reading(config.dataset, config.prompt),
-        need_answers=not config.reward.all_functions,
+        need_answers=not config.may_reward,
     ).splits
     counts = ", ".join(f"{len(problems):,} {name}" for name, problems in splits.items())
     return f"{config.data}: {counts}"

@@ -1,4 +1,4 @@
-"""The error that a user can mend."""
+"""The error that a user can mend, and the one exception that is the user's to raise."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class NoRoomError(UserError):
     """The work does not fit the memory. A timing that raises it is recorded as skipped."""
+
+
+class EndEpisode(Exception):
+    """A tool raises this to end its episode as finished. Any text goes into the transcript."""

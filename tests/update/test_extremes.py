@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -21,7 +23,9 @@ def test_a_group_keeps_its_worst_and_best_and_one_with_no_verdict_only_to_fill_u
 ):
     _, rollout, table = random_batch(groups=2, group_size=6)
     table[1] = torch.tensor(rewards)
-    kept, kept_rewards = keep_extremes(rollout, table, 2)
+    rollout = replace(rollout, given=rollout.tokens < 100)
+    prompts, kept, kept_rewards = keep_extremes([[row] for row in range(12)], rollout, table, 2)
+    assert prompts[4:] == [[6 + member] for member in members]
     torch.testing.assert_close(kept_rewards[1], table[1, members], equal_nan=True)
     for name, whole in vars(rollout).items():
         torch.testing.assert_close(getattr(kept, name)[4:], whole[6:][members], equal_nan=True)

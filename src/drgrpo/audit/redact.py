@@ -19,8 +19,13 @@ MARKING = "answer is boxed"  # the words by which the grader finds an answer
 
 
 def without_question(row: dict[str, Any]) -> dict[str, Any]:
-    """The question becomes its hash, which someone who has the data can match. A chat goes."""
-    turns = [row["question"], *(turn["content"] for turn in row.get("messages") or ())]
+    """The question becomes its hash, which someone who has the data can match.
+
+    A chat goes, and so does a transcript, as tools' results are data too.
+    """
+    told = [turn for turn in row.get("transcript", ()) if turn["role"] != "assistant"]
+    chat = [*(row.get("messages") or ()), *told]
+    turns = [row["question"], *(turn["content"] for turn in chat)]
 
     def grades(text: str) -> object:
         said = row | {"completion": text}
@@ -43,7 +48,9 @@ def without_question(row: dict[str, Any]) -> dict[str, Any]:
 
     changes = {"question": hashed(row["question"]), "completion": masked(row["completion"])}
     samples = {"samples": list(map(masked, row["samples"]))} if "samples" in row else {}
-    return {key: row[key] for key in row if key != "messages"} | changes | samples
+    return (
+        {key: row[key] for key in row if key not in ("messages", "transcript")} | changes | samples
+    )
 
 
 def hashed(question: str) -> str:

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from drgrpo.config.bench import BenchConfig
 from drgrpo.config.data import DatasetConfig, PromptConfig
+from drgrpo.config.environment import EnvironmentConfig
 from drgrpo.config.reward import RewardConfig
 from drgrpo.config.section import Section
 from drgrpo.config.tracking import WandbConfig
@@ -62,6 +63,7 @@ class Config(Section):
     dataset: DatasetConfig = DatasetConfig()
     prompt: PromptConfig = PromptConfig()
     reward: RewardConfig = RewardConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     rollout: RolloutConfig = RolloutConfig()
     update: UpdateConfig = UpdateConfig()
     train: TrainConfig = TrainConfig()
@@ -78,6 +80,11 @@ class Config(Section):
         if run.lower() == REFERENCE_RUN:
             raise ValueError("that folder holds the committed measurements; choose another name")
         return run
+
+    @property
+    def may_reward(self) -> bool:
+        """Whether it names code of the user's that can reward problems with no answers."""
+        return bool(self.reward.all_functions or self.environment.factory)
 
     @property
     def uses_kernels(self) -> bool:

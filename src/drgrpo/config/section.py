@@ -19,6 +19,11 @@ def without_home(text: str) -> str:
     return re.sub(rf"(?<![\w./~-]){re.escape(_home())}/", "~/", text)
 
 
+def with_home(path: Any) -> Any:
+    """No shell expands a config file's `~`, and neither does transformers."""
+    return _home() + path[1:] if path and path.startswith("~/") else path
+
+
 def _home() -> str:
     return os.environ.get(HOME) or str(Path.home())
 
@@ -35,8 +40,7 @@ class Section(BaseModel):
     @field_validator(*PATHS, check_fields=False)
     @classmethod
     def _finds_the_home_folder(cls, path: Any) -> Any:
-        """No shell expands a config file's `~`, and neither does transformers."""
-        return _home() + path[1:] if path and path.startswith("~/") else path
+        return with_home(path)
 
     @field_serializer(*PATHS, check_fields=False, when_used="json-unless-none")
     def _hides_the_home_folder(self, path: str) -> str:

@@ -22,6 +22,7 @@ FILES: dict[str, Callable[[Config], list[Path]]] = {
     "the model's files": lambda config: _model_files(config.model),
     "the rewards' files": lambda config: reward_files(config.reward),
     "the objective's files": lambda config: objective_files(config.update),
+    "the environment's files": lambda config: source_files(config.environment.functions),
 }
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config, folder: Path) -> Outcome:
-    rewarded = bool(config.reward.all_functions)
+    rewarded = config.may_reward
     source = read_source(config.data, reading(config.dataset, config.prompt), not rewarded)
     _check_answers(source.splits["train"], config)
     check_columns_are_asked(source.splits["train"], config, rewarded)

@@ -7,7 +7,8 @@ from typing import Any
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts
-from drgrpo.episodes.task import Draw, Task
+from drgrpo.episodes.environments import Environments
+from drgrpo.episodes.task import Draw, Task, chat_of
 from drgrpo.evaluate.rows import as_row
 from drgrpo.model.loading import (
     default_device,
@@ -32,17 +33,21 @@ class Answerer:
         config: Config,
         rewards: Rewards,
         problems: Sequence[Problem],
-        revision: str | None = None,
+        revision: str | None,
+        environments: Environments,
     ) -> None:
         tokenizer, device = load_tokenizer(config.model, revision), default_device()
         samples, cap = max(config.evaluation.pass_at, default=1), config.evaluation.max_new_tokens
         longest = max(map(len, encode_prompts(problems, tokenizer, config.prompt)))
+        environments.check(problems)
+        chat = chat_of(config, tokenizer, environments)
+        longest += chat.room if chat else 0
         demand = Demand(len(problems), len(problems) * samples, longest, cap, None, config.kernels)
         plan = plan_memory(load_architecture(config.model, revision), demand, device)
         model = load_model(config.model, revision, device="cpu")
         tokens = {"vocab_size": len(tokenizer), "eos_ids": eos_ids(model, tokenizer)}
         engine, self._decoder = engine_alone(model, plan, device, kernels=config.kernels, **tokens)
-        self.task = Task(config, engine, tokenizer, rewards)
+        self.task = Task(config, engine, tokenizer, rewards, chat)
 
     def load(self, trained: Path) -> None:
         self._decoder.load(load_model(str(trained), device="cpu"))

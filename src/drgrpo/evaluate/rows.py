@@ -5,7 +5,8 @@ count of `tokens` and whether it `finished`, and the `strict` and `lenient` grad
 `marker`, `checker` (null with the grader off) and `grader` version behind them.
 Reward functions add the total `reward` and the unweighted `rewards`,
 and pass@k adds the `samples`. With reward.accuracy, `scorer` names the one of the `rewards` that
-judges, and `samples_right` has its verdicts on the samples.
+judges, and `samples_right` has its verdicts on the samples. With tools or an environment, the
+`completion` is the last turn, the `transcript` has them all, and `counts` the calls and failures.
 """
 
 from collections.abc import Mapping

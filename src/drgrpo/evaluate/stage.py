@@ -6,6 +6,7 @@ from pathlib import Path
 
 from drgrpo.config import Config
 from drgrpo.data.prepare import content_hash, load_split
+from drgrpo.episodes.environments import Environments
 from drgrpo.evaluate.answering import Answerer
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
@@ -23,18 +24,20 @@ def evaluate(config: Config, folder: Path) -> Outcome:
     trained = config.folder("train") / "model"
     require_intact(config.folder("prepare_data"), "test.jsonl")
     require_intact(trained.parent, "model/")
-    problems, rewards = load_split(config, "test"), Rewards(config.reward, prompt=config.prompt)
+    problems = load_split(config, "test")
     folder.mkdir(parents=True, exist_ok=True)
 
     # The hub's model may have changed since training.
     revision = None if Path(config.model).is_dir() else read_record(trained.parent).model_revision
-    answerer = Answerer(config, rewards, problems, revision)
-    log.info("Answering %d test problems before training", len(problems))
-    before = after = answerer.rows(problems)
-    if config.steps:
-        answerer.load(trained)
-        log.info("Answering them after training")
-        after = answerer.rows(problems)
+    with Environments(config.environment) as environments:
+        rewards = Rewards(config.reward, environments.rewards, config.prompt)
+        answerer = Answerer(config, rewards, problems, revision, environments)
+        log.info("Answering %d test problems before training", len(problems))
+        before = after = answerer.rows(problems)
+        if config.steps:
+            answerer.load(trained)
+            log.info("Answering them after training")
+            after = answerer.rows(problems)
     for name, rows in (("before", before), ("after", after)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

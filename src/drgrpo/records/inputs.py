@@ -13,7 +13,10 @@ from drgrpo.records.provenance import VERSION
 
 CODE = "the code"
 # These mend a full GPU or too little time, so a checkpoint resumes whatever they are.
-FREE_ON_RESUME = ("gpu", "verify_kernels", "update.micro_batch_tokens", "train.max_minutes")
+FREE_ON_RESUME = (
+    *("gpu", "verify_kernels", "update.micro_batch_tokens"),
+    *("train.max_minutes", "environment.timeout"),
+)
 # The settings that may name a user's files, which then count in their place.
 STANDS_FOR = {
     "the data's files": ("data",),
@@ -22,6 +25,7 @@ STANDS_FOR = {
     "the model's files": ("model",),
     "the rewards' files": ("reward.functions", "reward.accuracy"),
     "the objective's files": ("update.loss", "update.advantage"),
+    "the environment's files": ("environment.tools", "environment.factory"),
 }
 
 
@@ -90,4 +94,8 @@ def _without_path(name: str, value: Any) -> Any:
     """A function keeps its name. Of a model or a data set, only the content is left."""
     if name == "reward.functions":
         return [entry | {"function": entry["function"].rpartition(":")[2]} for entry in value]
+    if isinstance(value, dict):
+        return {key: _without_path(name, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_path(name, each) for each in value]
     return value and value.rpartition(":")[2] if "." in name else None

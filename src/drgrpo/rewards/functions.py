@@ -6,7 +6,8 @@ import inspect
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -47,7 +48,7 @@ class Answer(str):
     __hash__ = str.__hash__
 
 
-def _copy(value: Any) -> Any:
+def copied(value: Any) -> Any:
     if not isinstance(value, str | int | float):
         with suppress(TypeError):  # what cannot be copied, such as a connection, is shared
             return deepcopy(value)
@@ -63,18 +64,24 @@ class Batch:
     step: int
     steps: int
     metrics: dict[str, list[float]] = field(default_factory=dict)
+    turns: Sequence[Prompt] = ()  # of episodes with several: all that followed the prompt
+    environments: Sequence[Any] = ()
 
     def arguments(self, rows: Sequence[int], messages: bool) -> dict[str, Any]:
         """Each completion has its own copy of every value, so that an edit harms nothing else."""
 
         def spoken(role: str, said: Prompt, row: int) -> Any:
             if not isinstance(said, str):
-                return [{key: _copy(part) for key, part in message.items()} for message in said]
+                return [{key: copied(part) for key, part in message.items()} for message in said]
             chat = messages or not isinstance(self.prompts[row], str)
             return [{"role": role, "content": said}] if chat else said
 
         def log_metric(name: str, value: float) -> None:
             self.metrics.setdefault(name, []).append(float(value))
+
+        def completion(row: int) -> Any:
+            whole = self.turns and (messages or not isinstance(self.prompts[row], str))
+            return spoken("assistant", self.turns[row] if whole else self.completions[row], row)
 
         problems = [self.problems[i] for i in rows]
         columns = {name for problem in self.problems for name in problem.extra}
@@ -82,19 +89,19 @@ class Batch:
             # A column with one of these three names takes its place.
             "solution": list(map(Answer.of, problems)),
             "original_answer": [
-                each.answer if each.original_answer is None else _copy(each.original_answer)
+                each.answer if each.original_answer is None else copied(each.original_answer)
                 for each in problems
             ],
             "question": [problem.question for problem in problems],
-            **{name: [_copy(each.extra.get(name)) for each in problems] for name in columns},
+            **{name: [copied(each.extra.get(name)) for each in problems] for name in columns},
             "answer": list(map(Answer.of, problems)),
             "prompts": [spoken("user", self.prompts[i], i) for i in rows],
-            "completions": [spoken("assistant", self.completions[i], i) for i in rows],
+            "completions": list(map(completion, rows)),
             "completion_ids": [list(self.completion_ids[i]) for i in rows],
             "trainer_state": SimpleNamespace(global_step=self.step, max_steps=self.steps),
             "log_metric": log_metric,
             "log_extra": lambda column, values: None,
-        }
+        } | ({"environments": [self.environments[i] for i in rows]} if self.environments else {})
 
     def describe(self, row: int) -> str:
         question, completion = self.problems[row].question, self.completions[row]
@@ -147,8 +154,7 @@ class UserReward:
             arguments = {name: arguments[name] for name in self.parameters if name in arguments}
         values = self.function(**arguments)
         if inspect.isawaitable(values):
-            loop = _event_loop(os.getpid())
-            values = asyncio.run_coroutine_threadsafe(asyncio.wait_for(values, None), loop).result()
+            values = start_awaiting(values).result()
         return list(values) if inspect.isgenerator(values) else values
 
     def _reads_messages(self, batch: Batch) -> bool:
@@ -182,6 +188,11 @@ class UserReward:
 
     def _fault(self, what: str, kind: type[UserError] = UserError) -> UserError:
         return kind(f"the reward function {self.name} {what}")
+
+
+def start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
+    loop = _event_loop(os.getpid())
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), loop)
 
 
 @functools.cache

@@ -82,6 +82,8 @@ class Rewards:
         group_size: int | None = None,
         right: Sequence[bool | None] | None = None,
         verdicts_only: bool = False,
+        turns: Sequence[Prompt] = (),
+        environments: Sequence[Any] = (),
     ) -> Scores:
         """Every list has one entry per completion. `step` counts the updates made so far.
 
@@ -93,7 +95,9 @@ class Rewards:
         parts = {BUILT_IN: list(map(self._built_in, completions, problems, right, counted))}
         weights = [1.0]
 
-        batch = Batch(problems, prompts, completions, completion_ids, step, steps)
+        batch = Batch(
+            problems, prompts, completions, completion_ids, step, steps, {}, turns, environments
+        )
         for name, function in self.functions.items():
             if name == self.scorer or not verdicts_only:
                 parts[name] = function(batch)

@@ -16,13 +16,15 @@ from drgrpo.data.columns import reading
 from drgrpo.data.files import read_file
 from drgrpo.data.mappings import each_problem
 from drgrpo.data.problem import from_saved, whole_prompt
+from drgrpo.data.transcripts import as_text
 from drgrpo.data.unused import check_columns_are_asked
+from drgrpo.episodes.environments import Environments
 from drgrpo.errors import UserError
 from drgrpo.evaluate.answering import Answerer
 from drgrpo.records.files import digest, read_rows
 from drgrpo.records.provenance import describe_code, model_revision
 from drgrpo.records.scores import PROBLEMS, model_hashes
-from drgrpo.rewards.scoring import Rewards
+from drgrpo.rewards.scoring import Rewards, require_functions
 from drgrpo.scoring.scored import Scored, save
 from drgrpo.scoring.subject import Subject
 from drgrpo.stages.changes import inputs_of
@@ -37,17 +39,31 @@ def score_all(
     subject: Subject,
     sources: Sequence[Source],
     functions: Sequence[Callable[..., Any]] | None = None,
+    tools: Any = (),
+    factory: Any = None,
 ) -> list[Scored]:
     """Every source is read and checked before a model is loaded."""
+    with subject.environments(tools, factory) as environments:
+        return _score_all(subject, sources, functions, environments)
+
+
+def _score_all(
+    subject: Subject,
+    sources: Sequence[Source],
+    functions: Sequence[Callable[..., Any]] | None,
+    environments: Environments,
+) -> list[Scored]:
     config, code, started = subject.config, describe_code(), time.monotonic()
-    if functions is None and subject.lacks:
+    own = [function.__name__ for function in environments.rewards]
+    if functions is None and (lacks := [name for name in subject.lacks if name not in own]):
         raise UserError(
             f"{subject.run_folder} was trained by fit() with the reward functions "
-            f"{', '.join(subject.lacks)}, which only that program has. Pass them to "
+            f"{', '.join(lacks)}, which only that program has. Pass them to "
             "drgrpo.score(run, problems, rewards=[...]), or name them in a file, as in "
             "'reward.functions=[my_rewards.py:NAME]'"
         )
-    rewards = Rewards(config.reward, () if functions is None else functions, config.prompt)
+    require_functions(functions := () if functions is None else functions)
+    rewards = Rewards(config.reward, [*functions, *environments.rewards], config.prompt)
     sets = [_read(source, config, rewards) for source in sources]
     trained_on = _trained_on(subject)
     for each, problems in sets:
@@ -59,7 +75,7 @@ def score_all(
     read = model_hashes(subject.record) if subject.record else {}
     inputs = [inputs_of(each, "evaluate").model_copy(update={"read": read}) for each, _ in sets]
     everything = [*chain.from_iterable(problems for _, problems in sets)]
-    answerer = Answerer(config, rewards, everything, config.model_revision)
+    answerer = Answerer(config, rewards, everything, config.model_revision, environments)
     if not Path(config.model).is_dir():  # a hub name alone does not say which weights answered
         pinned = {"model_revision": model_revision(config.model, config.model_revision)}
         sets = [(each.model_copy(update=pinned), problems) for each, problems in sets]
@@ -81,16 +97,19 @@ def score_all(
 
 def sample(subject: Subject, question: str, columns: Mapping[str, Any]) -> str:
     """The greedy answer, as it is scored."""
+    template = subject.config.prompt.template
     model = {"model": str(subject.trained), "model_revision": None} if subject.trained else {}
     config, problems = subject.config.model_copy(update=model), [Problem(question, "", {**columns})]
-    if not question.strip() and "{question}" in config.prompt.template:
+    if not (question.strip() or config.environment.factory) and "{question}" in template:
         raise UserError("the question is empty")
     check_gpu(config, "sample")
-    task = Answerer(config, Rewards(RewardConfig()), problems, config.model_revision).task
-    (episode,) = task.answer(problems, config.evaluation.max_new_tokens, config.steps)
+    with subject.environments() as environments:
+        rewards = Rewards(RewardConfig())
+        task = Answerer(config, rewards, problems, config.model_revision, environments).task
+        (episode,) = task.answer(problems, config.evaluation.max_new_tokens, config.steps)
     if not episode.finished:
         log.warning("It was cut off at %d tokens: raise evaluation.max_new_tokens", episode.tokens)
-    return episode.completion
+    return as_text(episode.transcript())
 
 
 def _read(source: Source, config: Config, rewards: Rewards) -> tuple[Config, list[Problem]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drgrpo.config import Config
 from drgrpo.config.load import DEFAULTS, as_given, build_config, flatten
@@ -20,6 +20,9 @@ from drgrpo.stages.replaced import PINNED, REPLACED
 from drgrpo.stages.runs import find_run
 from drgrpo.stages.settings import resolve
 
+if TYPE_CHECKING:
+    from drgrpo.episodes.environments import Environments
+
 MODELS_RUN = "models"  # holds the scores of models that are no run's
 FROM_THE_RUN = ("run", "preset", "model", "model_revision", "steps")
 # These describe the file that the run was trained on, and would misread another.
@@ -33,6 +36,19 @@ class Subject:
     training: Path | None = None  # a train stage's folder
     record: Record | None = None  # of that
     lacks: tuple[str, ...] = ()  # reward functions that only a caller of `fit` has
+
+    def environments(self, tools: Any = (), factory: Any = None) -> "Environments":
+        """Without its tools, a model would be scored on another task."""
+        from drgrpo.episodes.environments import CODE, Environments  # it imports torch
+
+        named = self.config.environment.functions
+        if self.record and CODE in self.record.fingerprints and not (tools or factory or named):
+            raise UserError(
+                f"{self.run_folder} was trained by fit() with tools or an environment, which only "
+                "that program has. Pass them to drgrpo.score too, or name them in a file, as in "
+                "'environment.tools=[my_tools.py:NAME]' or environment.factory=my_game.py:NAME"
+            )
+        return Environments(self.config.environment, tools, factory)
 
     @property
     def trained(self) -> Path | None:

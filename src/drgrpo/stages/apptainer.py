@@ -10,7 +10,7 @@ from pathlib import Path
 
 from drgrpo.config import Config
 from drgrpo.config.section import HOME
-from drgrpo.config.task_files import objective_files, reward_files
+from drgrpo.config.task_files import objective_files, reward_files, source_files
 from drgrpo.errors import UserError
 
 MOVED_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "DRGRPO_KERNEL_CACHE")
@@ -38,9 +38,8 @@ def apptainer_environment(configs: list[Config], checkout: Path) -> dict[str, st
 def _user_paths(configs: list[Config]) -> Iterator[Path]:
     for config in configs:
         yield from (Path(config.model), Path(config.data))
-        yield from (
-            file.parent for file in [*reward_files(config.reward), *objective_files(config.update)]
-        )
+        code = reward_files(config.reward) + objective_files(config.update)
+        yield from (file.parent for file in code + source_files(config.environment.functions))
 
 
 def _binds(paths: Iterable[Path]) -> str:

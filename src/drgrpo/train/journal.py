@@ -9,7 +9,7 @@ from drgrpo.records.outcome import Tracker
 from drgrpo.train.folders import write_failure
 from drgrpo.train.state import Row, RunState
 
-LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share")
+LOGGED = ("reward", "accuracy", "mixed_share", "cut_off_share", "turns", "calls", "failures")
 VALIDATED = (
     "validation_reward",
     "validation_accuracy",

@@ -12,8 +12,9 @@ from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prompts import encode_prompts
+from drgrpo.episodes.environments import Environments
 from drgrpo.episodes.episode import Episode
-from drgrpo.episodes.task import Draw, Task
+from drgrpo.episodes.task import Draw, Task, chat_of
 from drgrpo.errors import UserError
 from drgrpo.model.loading import default_device, eos_ids, load_architecture, load_tokenizer
 from drgrpo.records.migrate import Started
@@ -38,6 +39,7 @@ class Passed:
     advantage: Callable[..., Any] | None = None
     on_step: Callable[[dict[str, float]], object] | None = None
     resume: bool | None = None
+    environments: Environments | None = None  # with those that the config names
 
 
 class Trainer:
@@ -46,16 +48,22 @@ class Trainer:
     ) -> None:
         _require_even_shares(config)
         self.config, self.passed = config, passed
-        self.rewards = Rewards(config.reward, passed.rewards, config.prompt)
+        environments = passed.environments or Environments(config.environment)
+        functions = [*passed.rewards, *environments.rewards]
+        self.rewards, self.environments = (
+            Rewards(config.reward, functions, config.prompt),
+            environments,
+        )
         if not (self.rewards.functions or config.reward.grades):
             raise UserError("Nothing can be rewarded: set reward.correct, or add a function.")
         self.validation, self._listed = validation, isinstance(problems, list)
         self.tokenizer = load_tokenizer(config.model, config.model_revision)
+        chat = chat_of(config, self.tokenizer, environments)
         self.feed = feed_of(problems, config, self.tokenizer, self._check)
         self.order = self.feed.order
         objective = Objective(config.update, passed.loss, passed.advantage)
         held_out = encode_prompts(validation, self.tokenizer, config.prompt) if validation else []
-        longest = max([self.feed.longest, *map(len, held_out)])
+        longest = max([self.feed.longest, *map(len, held_out)]) + (chat.room if chat else 0)
         demand = Demand.of_training(config, longest, len(validation))
         architecture = load_architecture(config.model, config.model_revision)
         plan = plan_memory(architecture, demand, default_device())
@@ -70,7 +78,7 @@ class Trainer:
             eos_ids=eos_ids(self.model, self.tokenizer),
             kernels=config.kernels,
         )
-        self.task = Task(config, self.engine, self.tokenizer, self.rewards)
+        self.task = Task(config, self.engine, self.tokenizer, self.rewards, chat)
         self.stops = Stops()
 
     def step(self, step: int, so_far: Sequence[Row] = ()) -> tuple[dict[str, float], list[Episode]]:
@@ -87,9 +95,9 @@ class Trainer:
         rewards = torch.tensor([each.reward for each in played.episodes]).view(len(mine), -1)
         episodes = ranks.gather(played.episodes)  # and no rank updates if another has stopped
 
-        rollout, rewards = keep_extremes(played.rollout, rewards, config.update.extremes)
+        kept = keep_extremes(played.prompts, played.rollout, rewards, config.update.extremes)
         with self.stops.on_insisting(), memory_explained(config, self.updater.micro_batch_tokens):
-            learned = self.updater.step(prompts, rollout, rewards)
+            learned = self.updater.step(*kept)
 
         mixed = mixed_groups(episodes, config.rollout.group_size)
         self.feed.note(mixed)
@@ -105,9 +113,10 @@ class Trainer:
 
     def _check(self, problems: list[Problem]) -> None:
         """All of a list, or the first that a stream or a source gives."""
-        if not self._listed:  # a list has been through this before any work
+        if self.environments.used or not self._listed:  # any other list was, before any work
             check_problems(problems, self.config, bool(self.rewards.functions))
         self.rewards.check([*problems, *self.validation])
+        self.environments.check([*problems, *self.validation])
 
     def _draw(self, step: int) -> Draw:
         settings = self.config.rollout

@@ -32,6 +32,7 @@ def summarise(
             if correct is None
             else episode.tokens,
             "cut_off_share": not episode.finished,
+            **episode.counts,
         } | {f"reward/{name}": value for name, value in (episode.parts | episode.logged).items()}
 
     metrics = means(map(measure, episodes)) | {"mixed_share": sum(mixed) / len(mixed)}

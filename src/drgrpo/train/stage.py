@@ -10,6 +10,7 @@ from drgrpo import ranks
 from drgrpo.config import Config
 from drgrpo.data import Problem
 from drgrpo.data.prepare import load_split
+from drgrpo.episodes.environments import Environments
 from drgrpo.episodes.saved import SavedPrompt
 from drgrpo.model.saving import save_model
 from drgrpo.records.files import write_atomically
@@ -34,7 +35,9 @@ def train(config: Config, folder: Path, tracker: Tracker | None, inputs: Inputs)
     for split in ("train", "validation"):
         require_intact(config.folder("prepare_data"), f"{split}.jsonl")
     problems, validation = load_split(config, "train"), load_split(config, "validation")
-    return train_on(problems, validation, Passed(), config, folder, tracker, inputs)
+    with Environments(config.environment) as environments:
+        passed = Passed(environments=environments)
+        return train_on(problems, validation, passed, config, folder, tracker, inputs)
 
 
 def train_on(

@@ -13,7 +13,7 @@ def validate(task: Task, problems: list[Problem], step: int) -> dict[str, float]
     cap, scores = config.rollout.max_new_tokens, []
     if mine:
         episodes = task.answer(mine, cap, step)
-        scores = [{"accuracy": each.right} | reward_values(each.rewards()) for each in episodes]
+        scores = [{"accuracy": e.right, **e.counts} | reward_values(e.rewards()) for e in episodes]
     judged = (task.rewards.scorer or each["accuracy"] is not None for each in scores)
     if (k := config.train.pass_at) and any(judged):
         first = ranks.share(list(range(len(problems))))[0]

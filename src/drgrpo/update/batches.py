@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 
@@ -22,17 +22,25 @@ class MicroBatch:
     starts: list[int]  # of each completion, in a flattened [N, C] table of the rollout's tokens
     recompute: bool  # it is too long to keep its activations
     device: torch.device
+    sampled: np.ndarray | None  # which of the completions' tokens, end to end. None is all.
 
     @cached_property
     def packed(self) -> Packed:
         """Made at first use, while the GPU is still busy with the micro-batch before."""
-        return pack(self.prompts, self.completions, self.device)
+        packed = pack(self.prompts, self.completions, self.device)
+        targets, predictors = self._if_sampled(packed.targets), self._if_sampled(packed.predictors)
+        return replace(packed, targets=targets, predictors=predictors)
 
     @cached_property
     def places(self) -> Tensor:
         """Where in such a table each of packed.targets lies."""
         rows = zip(self.starts, chain(*self.completions), strict=True)
-        return upload([np.arange(start, start + len(row)) for start, row in rows], self.device)
+        places = [np.arange(start, start + len(row)) for start, row in rows]
+        return self._if_sampled(upload(places, self.device))
+
+    def _if_sampled(self, of_tokens: Tensor) -> Tensor:
+        """The others are inputs only, and never reach the head."""
+        return of_tokens if self.sampled is None else of_tokens[upload([self.sampled], self.device)]
 
 
 def fill(
@@ -82,6 +90,7 @@ def micro_batches(
     """Deals out the rows of `groups`. This waits for the GPU, so that the passes never do."""
     lengths, sizes = rollout.lengths.tolist(), [len(prompt) for prompt in prompts]
     tokens = rollout.tokens[:, : max(lengths)].cpu().numpy()
+    given = None if rollout.given is None else rollout.given[:, : max(lengths)].cpu().numpy()
     group_size, cap = len(lengths) // len(prompts), rollout.tokens.shape[1]
     costs = [n + passes.key_share * sizes[row // group_size] for row, n in enumerate(lengths)]
     rows = [group * group_size + member for group in groups for member in range(group_size)]
@@ -94,5 +103,8 @@ def micro_batches(
         texts = [prompts[group] for group in completions], list(completions.values())
         cost = sum(costs[row] for row in part) + sum(sizes[group] for group in completions)
         starts, recompute = [row * cap for row in part], cost > passes.kept_tokens
-        batches.append(MicroBatch(*texts, starts, recompute, rollout.tokens.device))
+        sampled = None
+        if given is not None:
+            sampled = np.flatnonzero(~np.concatenate([given[row, : lengths[row]] for row in part]))
+        batches.append(MicroBatch(*texts, starts, recompute, rollout.tokens.device, sampled))
     return batches

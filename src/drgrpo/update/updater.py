@@ -36,7 +36,7 @@ from drgrpo_kernels.training.check import checked_ops
 class Tables:
     """Each is [N, C], with an entry for every token of this rank's rollout."""
 
-    mask: Tensor
+    mask: Tensor  # of the sampled ones, which alone are scored
     advantages: Tensor
     sampler: Tensor  # log-probs, as are the next two
     old: Tensor  # the trainer's, before any weight moved; until it has scored them, the sampler's
@@ -152,8 +152,7 @@ class Updater:
         }
 
     def _tables(self, rollout: Rollout, rewards: Tensor) -> Tables:
-        columns = torch.arange(rollout.tokens.shape[1], device=rollout.tokens.device)
-        mask = columns < rollout.lengths[:, None]
+        mask = rollout.sampled
         sampler = rollout.logprobs.where(mask, 0)
         advantages = self.objective.advantages(torch.as_tensor(rewards).to(sampler))
         empty = (torch.zeros_like(sampler) for _ in range(3))
