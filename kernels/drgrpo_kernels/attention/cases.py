@@ -55,7 +55,7 @@ def case(
         held = token[:, 0] <= end[:, None]
         table = torch.zeros_like(held, dtype=torch.int32)  # page 0 is nobody's
         table[held] = 1 + draw.order(int(held.sum())).int()
-        used = torch.zeros(1 + int(held.sum()), page, dtype=torch.bool, device=draw.device)
+        used = torch.zeros(1 + held.numel(), page, dtype=torch.bool, device=draw.device)
         used[table[held]] = ((begin[:, None, None] <= token) & (token < end[:, None, None]))[held]
         cache = draw.normal(2, len(used), kv_heads, page, head_size)
         cache.masked_fill_(~used[:, None, :, None], torch.nan)
@@ -72,8 +72,8 @@ def case(
         given = qkv.flatten(1), rope, rows, table, *(x.clone() for x in cache), *norms, eps
         if not split:
             return given
-        counts = draw.spread(PIECES, count)
-        counts[last.argmax()] = PIECES[-1]
+        counts = torch.tensor(PIECES[::-1], device=draw.device).repeat(count)[:count]
+        counts = counts.roll(int(last.argmax()))  # the longest row gets the most
         return *given, torch.repeat_interleave(counts).int(), F.pad(counts.cumsum(0), (1, 0)).int()
 
     name = f"{count} rows in {'pieces' if split else f'pages of {page}'}, keys near {key_offset}"

@@ -71,6 +71,5 @@ def _swiglu(
         store_gradient(gGate, inside, tl.load(at, inside).to(tl.float32), FEATURES)
     else:
         gate = tl.load(gGate, inside).to(tl.float32)
-        tl.store(
-            at, gate * sigmoid(gate) * tl.load(gGate + FEATURES, inside).to(tl.float32), inside
-        )
+        silu = (gate * tl.sigmoid(gate)).to(tl.bfloat16).to(tl.float32)  # as PyTorch rounds it
+        tl.store(at, silu * tl.load(gGate + FEATURES, inside).to(tl.float32), inside)
