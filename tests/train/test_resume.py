@@ -134,18 +134,13 @@ def test_a_fault_is_explained_and_loses_nothing(tiny_run, resumes_exactly, fault
 @pytest.mark.gpu
 def test_a_gpu_that_really_runs_out_of_memory_loses_nothing(tiny_run):
     def take_the_memory_away(trainer):
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(1e-6)
-        trainer.updater.micro_batch_tokens = 10**6
-        feed = trainer.feed
-        feed.prompts = [prompt * 20 for prompt in feed.prompts]  # more than is cached
+        stretch = trainer.engine._stretch
+        stretch.take().untyped_storage().resize_(0)
+        stretch.size = 2**40  # which the next rollout asks for
 
     message = "ran out of memory.*step-00000003$"
-    try:
-        with before_step(4, take_the_memory_away), pytest.raises(UserError, match=message):
-            tiny_run(device="cuda")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with before_step(4, take_the_memory_away), pytest.raises(UserError, match=message):
+        tiny_run(device="cuda")
     with before_step(None, None) as begun:
         tiny_run(device="cuda")
     assert begun == [4, 5, 6, 7, 8]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import is_offline_mode, snapshot_download
 
 from drgrpo.errors import UserError
 
@@ -90,7 +90,8 @@ class ModelFiles:
                 self.name,
                 revision=self.revision,
                 allow_patterns=[*SETTINGS, *more],
-                local_files_only=self.offline,
+                # Given a commit, it would ask the hub for its files even in offline mode.
+                local_files_only=self.offline or is_offline_mode(),
             )
         except Exception as error:  # of whichever HTTP client this version of the library uses
             raise self.error(
