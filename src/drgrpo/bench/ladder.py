@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from drgrpo.bench import floors, processes
+from drgrpo.bench import floors, processes, tools
 from drgrpo.bench.result import Result
 from drgrpo.bench.systems import SYSTEMS, Pair
 from drgrpo.bench.timing import Task, Timing
@@ -51,7 +51,7 @@ def make_timings(config: Config, pairs: Sequence[Pair]) -> list[Timing]:
     ]
     for timing in timings:
         least = SYSTEMS[timing.system].least_samples
-        timing.least_samples = REAL_STEPS if timing.task.problems else least
+        timing.least_samples = REAL_STEPS if timing.task.name == "real" else least
     return timings
 
 
@@ -60,6 +60,8 @@ def make_task(config: Config, name: str) -> Task:
         return _ragged(config)
     if name == "real":
         return _real(config)
+    if name == tools.NAME:
+        return tools.make_task(config.bench.tools_model)
     if name in CACHE_GIB:
         long = Workload(name, 16, 8, prompt_tokens=256, new_tokens=8192)
         task = Task.of(long, "Qwen3-1.7B")

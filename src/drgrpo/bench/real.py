@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drgrpo.bench import floors
+from drgrpo.bench import floors, tools
 from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.steps import Steps, a_weight
 from drgrpo.bench.timer import clock
@@ -14,6 +14,7 @@ from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
 from drgrpo.config.training import RolloutConfig
 from drgrpo.data import Problem
+from drgrpo.episodes.environments import Environments
 from drgrpo.errors import UserError
 from drgrpo.model.loading import eos_ids
 from drgrpo.model.shape import Shape
@@ -30,7 +31,7 @@ def recipe(task: Task) -> Config:
     try:
         task.architecture()
     except UserError as error:
-        raise UserError(f"bench.real_model: {error}") from error
+        raise UserError(f"bench.{task.name}_model: {error}") from error
     rollout = RolloutConfig(
         prompts=task.groups,
         group_size=task.group_size,
@@ -48,15 +49,17 @@ def first_problems(task: Task, steps: int) -> list[Problem]:
 
 
 def drgrpo_trainer(timing: Timing) -> Result:
-    task = timing.task
-    trainer: Any = Trainer(recipe(task), [Problem(*each) for each in task.problems], [], Passed())
-    generate, made = trainer.engine.generate, []
+    task, config = timing.task, recipe(timing.task)
+    environments = Environments(config.environment, tools.tools_of(task))
+    problems = [Problem(*each) for each in task.problems]
+    trainer: Any = Trainer(config, problems, [], Passed(environments=environments))
+    update, made = trainer.updater.step, []
 
-    def recording(prompts: list[list[int]], *args: Any, **options: Any) -> Rollout:
-        made.append((prompts, generate(prompts, *args, **options)))
-        return made[-1][1]
+    def recording(prompts: list[list[int]], rollout: Rollout, rewards: Tensor) -> Any:
+        made.append((prompts, rollout))
+        return update(prompts, rollout, rewards)
 
-    trainer.engine.generate = recording
+    trainer.updater.step = recording
     for step in range(1, WARM_STEPS + 1):
         trainer.step(step)
 
@@ -70,7 +73,7 @@ def drgrpo_trainer(timing: Timing) -> Result:
         phases = {name: metrics[f"seconds_{name}"] for name in names}
         rewards = torch.tensor([row.reward for row in graded]).view(len(prompts), -1)
         steps.add(seconds, phases, rollout.lengths.tolist(), rewards.flatten().tolist())
-        if timing.ceilings:
+        if timing.ceilings and not environments.used:
             shape, lengths = Shape.of(trainer.model.config), rollout.lengths.cpu().view_as(rewards)
             least.append(_floor(shape, prompts, lengths, rewards, timing.ceilings))
 

@@ -13,7 +13,7 @@ from drgrpo.config import Config
 from drgrpo.errors import UserError
 from drgrpo.records.outcome import Outcome
 
-TRAINED = ("ragged", "real")  # the workloads whose weights are not random
+TRAINED = ("ragged", "real", "tools")  # the workloads whose weights are not random
 log = logging.getLogger(__name__)
 
 

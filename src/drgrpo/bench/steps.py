@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from drgrpo.answers import is_correct
-from drgrpo.bench import checks
+from drgrpo.bench import checks, tools
 from drgrpo.bench.floors import step_floors
 from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import check_architecture
@@ -80,7 +80,7 @@ def _learner(task: Task) -> tuple[Engine, Updater, Tensor]:
 
 
 def a_weight(model: Any) -> Tensor:
-    return model.base_model.layers[0].mlp.up_proj.weight
+    return model.base_model.layers[0].self_attn.o_proj.weight
 
 
 def time_steps(
@@ -138,7 +138,9 @@ class Steps:
             result.faults.append("wrong output: the weights did not move, or are not finite")
         if sample:
             self.timing.begin("check")
-            result.checks = checks.check(task.model_copy(update=last), sample)
+            task = task.model_copy(update=last)
+            checked = tools.last_turns(task, sample) if tools.tools_of(task) else (task, sample)
+            result.checks = checks.check(*checked)
             result.faults += checks.failures(result.checks)
         return result
 

@@ -43,7 +43,8 @@ OLDER = {"small": 4, "wide": 10}
 VLLM = {"small": 12, "wide": 20, "ragged": 20} | LONG
 BATCH = {"small": 8, "wide": 16}
 TRL = {"small": 20, "wide": 52}
-TRL_VLLM = {"small": 24, "wide": 56, "real": 74}
+TRL_VLLM = {"small": 24, "wide": 56, "real": 74, "tools": 74}
+REAL = {"real": 46, "tools": 46}
 
 PORTABLE = "sm_86"
 AS_OLDER = {"DRGRPO_ARCHITECTURE": PORTABLE}
@@ -93,7 +94,7 @@ SYSTEMS = {
     "drgrpo": System(FUSED, "rollouts:engine", ENGINE, ENGINE),
     "plain_step": System(BASELINE, "plain_step:plain_step", {"article": 22}),
     "drgrpo_step": System(FUSED, "steps:drgrpo_step", STEP | {"article": 18}, STEP),
-    "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", {"real": 46}, ("real",)),
+    "drgrpo_trainer": System(FUSED, "real:drgrpo_trainer", REAL, REAL),
     "vllm": System(PEERS, "peers:vllm", VLLM, VLLM, ("vllm",), FOR_VLLM),
     "generate_batch": System(PEERS, "peers:generate_batch", BATCH, BATCH),
     "trl": System(PEERS, "trl_step:trl_step", TRL, TRL, ("trl",), FOR_TRL),

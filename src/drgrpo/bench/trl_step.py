@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
+from transformers.utils import get_json_schema
 from trl import GRPOConfig, GRPOTrainer
 
-from drgrpo.bench import real
+from drgrpo.bench import real, tools
 from drgrpo.bench.result import Result
 from drgrpo.bench.steps import Steps, a_weight, made_up_tokenizer, mixed_rewards
 from drgrpo.bench.timer import clock
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.data import Problem
-from drgrpo.data.prompts import encode_prompts
+from drgrpo.data.prompts import Added, encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.integration import EngineRollout
 from drgrpo.model.loading import eos_ids, load_model, load_tokenizer
@@ -32,6 +33,7 @@ class Work(NamedTuple):
     grade: Callable[..., list[float]]  # a reward function, to which `place` gives each row's prompt
     eos_ids: list[int]
     warm_steps: int
+    chats: list[Any] | None = None  # the prompts as messages, which TRL needs for tools
 
 
 class QuietTrainer(GRPOTrainer):
@@ -46,7 +48,8 @@ def trl_step(timing: Timing, make: Callable[[Any, Task, Work], Any] | None = Non
     if task.problems:
         config = real.recipe(task)
         model = load_model(config.model)
-        work = _real_work(model, config, real.first_problems(task, real.WARM_STEPS + most))
+        model = tools.as_plain_granite(model) if tools.tools_of(task) else model
+        work = _real_work(model, config, task, real.first_problems(task, real.WARM_STEPS + most))
     else:
         model = task.load(torch.float32)
         work = _fixed_work(model, task, most)
@@ -93,10 +96,10 @@ def make_trainer(
         disable_tqdm=True,
         **settings,
     )
-    data = Dataset.from_dict({"prompt": _texts(work), "place": list(range(len(work.prompts)))})
-    return QuietTrainer(
-        model, work.grade, config, data, processing_class=work.tokenizer, rollout_func=rollout_func
-    )
+    prompts = work.chats or _texts(work)
+    data = Dataset.from_dict({"prompt": prompts, "place": list(range(len(prompts)))})
+    given = {"rollout_func": rollout_func, "tools": tools.tools_of(task) or None}
+    return QuietTrainer(model, work.grade, config, data, processing_class=work.tokenizer, **given)
 
 
 class Stopwatch(TrainerCallback):
@@ -137,18 +140,23 @@ def _fixed_work(model: Any, task: Task, steps: int) -> Work:
     return Work(tokenizer, task.prompts * (1 + steps), mixed_rewards, [], warm_steps=1)
 
 
-def _real_work(model: Any, config: Config, problems: list[Problem]) -> Work:
+def _real_work(model: Any, config: Config, task: Task, problems: list[Problem]) -> Work:
     tokenizer, rewards = load_tokenizer(config.model), Rewards(config.reward)
     stops = model.generation_config.eos_token_id = list(eos_ids(model, tokenizer))
 
     def grade(
-        prompts: list[str], completions: list[str], completion_ids: Any, place: list[int], **_: Any
+        prompts: list[Any], completions: list[Any], completion_ids: Any, place: list[int], **_: Any
     ) -> list[float]:
         asked, finished = [problems[i] for i in place], [ids[-1] in stops for ids in completion_ids]
-        return rewards(asked, prompts, completions, completion_ids, finished).total
+        texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+        return rewards(asked, prompts, texts, completion_ids, finished).total
 
-    prompts = encode_prompts(problems, tokenizer, config.prompt)
-    return Work(tokenizer, prompts, grade, stops, real.WARM_STEPS)
+    added, chats = Added([*map(get_json_schema, tools.tools_of(task))]), None
+    if added.tools:
+        tokenizer.response_template = tools.RESPONSE_TEMPLATE
+        chats = [[{"role": "user", "content": problem.question}] for problem in problems]
+    prompts = encode_prompts(problems, tokenizer, config.prompt, [added] * len(problems))
+    return Work(tokenizer, prompts, grade, stops, real.WARM_STEPS, chats)
 
 
 def _texts(work: Work) -> list[str]:

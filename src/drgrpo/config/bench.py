@@ -18,13 +18,14 @@ WorkloadName = Literal[
     "shapes",
     "long_6",
     "long_20",
+    "tools",
 ]
 Peer = Literal["vllm", "trl", "generate_batch", "trl_vllm", "trl_drgrpo", "drgrpo_portable"]
 
 
 class BenchConfig(Section):
     workloads: tuple[WorkloadName, ...] = ("small", "wide")
-    """small, wide, ragged, capped, tight, real, lora_3b, full_3b, shapes, long_6 or long_20."""
+    """Any of those that docs/benchmarks.md lists, such as `real` or `tools`."""
     ladder: Literal["short", "full"] = "short"
     """`short`, or `full` for every system, and for scaling to ten times `wide`."""
     peers: tuple[Peer, ...] = ("vllm", "trl", "generate_batch")
@@ -35,6 +36,8 @@ class BenchConfig(Section):
     """The model of `real`. Change it only to name a local copy."""
     real_data: str = "openai/gsm8k"
     """Its data, likewise."""
+    tools_model: str = "ibm-granite/granite-4.0-350m"
+    """The model of `tools`, likewise."""
     repeats: PositiveInt = 5
     """The most samples of a system."""
     repeat_seconds: PositiveFloat = 10.0

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, field_serializer, field_validator
 HOME = "DRGRPO_HOME"  # the host's home folder, inside a container that has another
 PATHS = (
     *("model", "data", "container", "function", "accuracy", "loss", "advantage"),
-    *("real_model", "real_data", "vllm_python"),
+    *("real_model", "real_data", "tools_model", "vllm_python"),
 )
 
 

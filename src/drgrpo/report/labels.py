@@ -41,6 +41,7 @@ WORKLOADS = {
     "capped": "the gpu preset in 20 GiB",
     "tight": "the gpu preset in 14 GiB",
     "real": "SmolLM2-360M on GSM8K",
+    "tools": "Granite with a tool",
     "lora_3b": "LoRA on 3B in 20 GiB",
     "full_3b": "full training of 3B",
     "long_6": "long rows in 6 GiB",

@@ -17,7 +17,7 @@ TASK = ("the rewards' files", "environment", "the environment's files")
 TRAINING = (*DATA, *RECIPE, *TASK, "gpu", "kernels", "the model's files")
 MICRO = ("gpu", "bench.workloads", "bench.ladder")
 LADDER = (*MICRO, "bench.repeats", "bench.repeat_seconds", "bench.traces")
-REAL = ("bench.real_model", "bench.real_data")
+REAL = ("bench.real_model", "bench.real_data", "bench.tools_model")
 SHAPE_NOTHING = (
     "train.checkpoint_every",
     "train.checkpoint_minutes",
