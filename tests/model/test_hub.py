@@ -99,6 +99,14 @@ def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(hub, refusal, 
     assert re.search("Connection refused.*set `model`", refusal(load_model, "someone/else"))
 
 
+def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, refusal, monkeypatch):
+    load_tokenizer(MODEL)
+    hub.shutdown()  # its socket still takes requests
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    assert len(load_tokenizer(MODEL)) == 259
+    assert "timed out" in refusal(load_tokenizer, "someone/else")
+
+
 @pytest.mark.parametrize(
     ("load", "file"),
     [

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 
 from drgrpo.errors import UserError
 
@@ -37,6 +38,7 @@ class ModelFiles:
         if self.on_hub:
             if self.folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
                 raise self.error(f"there is no folder {self.folder.absolute()}")
+            self._outage = None if offline else _outage(name)
             self._download()
 
     def has(self, file: str) -> bool:
@@ -90,12 +92,11 @@ class ModelFiles:
                 self.name,
                 revision=self.revision,
                 allow_patterns=[*SETTINGS, *more],
-                # Given a commit, it would ask the hub for its files even in offline mode.
-                local_files_only=self.offline or is_offline_mode(),
+                local_files_only=self.offline or bool(self._outage),
             )
         except Exception as error:  # of whichever HTTP client this version of the library uses
             raise self.error(
-                f"it is no folder, and the hub does not give it ({_cause(error)})",
+                f"it is no folder, and the hub does not give it ({_cause(self._outage or error)})",
                 f"check `model_revision` and `hf auth login`, or {REMEDY}",
             ) from error
         self.folder = Path(str(folder))
@@ -105,6 +106,15 @@ class ModelFiles:
         files = sorted(self.folder.glob("*"))
         small = [file for file in files if file.is_file() and file.stat().st_size < 1024]
         return [file.name for file in small if file.read_bytes().startswith(LFS_POINTER)]
+
+
+def _outage(name: str) -> Exception | None:
+    """Why the hub gives no answer. `snapshot_download` would wait for one with no time limit."""
+    try:
+        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        return None if isinstance(error, HfHubHTTPError) else error
+    return None
 
 
 def _cause(error: BaseException) -> str:
