@@ -187,6 +187,11 @@ def test_latex_that_double_quotes_have_mangled_is_refused(tmp_path, setting, lat
     assert latex in getattr(load_config(read_settings(file)).prompt, setting)
 
 
+def test_a_mangled_stop_string_is_refused():
+    with pytest.raises(UserError, match=r"rollout\.stop holds the control character"):
+        load_config({"rollout.stop": ["\n\n", "\boxed"]})
+
+
 def test_a_prompt_may_hold_tabs_and_line_ends():
     template = "Q:\t{question}\r\nA:\n"
     assert load_config({"prompt.template": template}).prompt.template == template

@@ -203,6 +203,7 @@ def test_text_that_no_prompt_holds_stops_it(prepare, tmp_path, column, cell, nam
         {"options": ["12", "7"]},
         {"Choices": ["A) 12", "B) 7"]},
         {"options": "A) 12\nB) 7"},
+        {"endings": ["12", "7"]},
         {"A": 12, "B": 7},
         {"option_a": "12", "option_b": "7"},
     ],
@@ -222,8 +223,17 @@ def test_choices_that_the_model_would_not_see_stop_it_with_a_template_that_shows
     assert "Choose.\nA) 12\nB) 7\n" in prompt_text(
         splits["test"][0], PromptConfig(template=advised)
     )
+    assert advised.endswith("#### LETTER")
     save("(A) 12 (B) 7")
     assert prepare("a.json")
+
+
+def test_a_column_that_the_template_names_without_its_prefix_is_named(prepare, tmp_path):
+    rows = [{"question": f"Make {n}", "answer": n, "nums": [n, 1]} for n in range(9)]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    with pytest.raises(UserError, match=r"\{nums\} is no placeholder.* from \{extra\.nums\}"):
+        prepare("a.json", prompt={"template": "{question} from {nums}"})
+    assert prepare("a.json", prompt={"template": r"{question} in \boxed{nums}"})
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json"])

@@ -170,6 +170,10 @@ def test_a_prompt_that_is_templated_already_is_not_again(tokenizer, chat_templat
     assert [plain] == encode_prompts(problems[1:2], tokenizer, config)
     assert not tokenizer.decode(plain).startswith("why?")
     assert prompt_text(problems[2], config, tokenizer) == text
+    in_a_chat = Problem(text, 1, messages=[{"role": "user", "content": text}])
+    assert encode_prompts([in_a_chat], tokenizer, config) == [given]
+    with pytest.raises(UserError, match=r"prompt\.system has no place"):
+        encode_prompts(problems, tokenizer, PromptConfig(system="Be brief."))
 
 
 @pytest.mark.parametrize(

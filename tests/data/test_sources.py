@@ -32,6 +32,13 @@ def test_file_names_give_the_splits(read_folder, caplog):
     assert "Ignoring" in caplog.text
 
 
+def test_a_file_that_may_be_the_test_split_is_not_replaced_unasked(read_folder):
+    assert read_folder("train.csv", "dataset_info.json") == {"train": ["train.csv"]}
+    with pytest.raises(UserError, match=r"holdout\.csv may be the test split"):
+        read_folder("holdout.csv")
+    assert read_folder(cut_test=True) == {"train": ["train.csv"]}
+
+
 def test_folder_names_give_the_splits(read_folder):
     splits = read_folder("train/a.csv", "test/a.csv", ".ipynb_checkpoints/train.csv")
     assert splits == {"train": ["train/a.csv"], "test": ["test/a.csv"]}

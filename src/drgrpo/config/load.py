@@ -54,7 +54,8 @@ def as_given(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted name. What a run has stored is spared this check, so that it still opens."""
     given = dict(flatten(merge({}, overrides)))
     for name, text in given.items():
-        if name.startswith("prompt.") and (found := ESCAPED.search(str(text))):
+        said = " ".join(map(str, text)) if isinstance(text, list | tuple) else str(text)
+        if name.startswith(("prompt.", "rollout.stop")) and (found := ESCAPED.search(said)):
             raise UserError(
                 f"{name} holds the control character {found[0]!r}, as a backslash gives in double "
                 "quotes: use single quotes in YAML, or a raw string in Python"

@@ -56,10 +56,10 @@ class RewardConfig(Section):
     accuracy: str | None = None
     """Your function that says right (1 or more) or wrong, in place of the built-in grader."""
 
-    @field_validator("accuracy")
+    @field_validator("accuracy", mode="before")
     @classmethod
-    def _names_a_function(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"(.+:)?[^\W\d]\w*", name):
+    def _names_a_function(cls, name: Any) -> Any:
+        if name is not None and not re.fullmatch(r"(.+:)?[^\W\d]\w*", str(name)):
             raise ValueError("must be a reward function's name, or look like my_rewards.py:name")
         return name
 

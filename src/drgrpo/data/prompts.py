@@ -194,8 +194,15 @@ def _encode(
     rows: dict[tuple[bool, str], list[int]] = {}  # by skipping the chat template, and their tools
     chats, tools = [], []
     for row, (problem, more) in enumerate(zip(problems, added or repeat(Added()), strict=False)):
-        asked = replace(problem, messages=None) if problem.bare else problem
+        # For verl, scripts put a templated prompt into a chat of one message.
+        wrapped = len(problem.messages or ()) == 1 and _is_templated(problem.question, tokenizer)
+        asked = replace(problem, messages=None) if problem.bare or wrapped else problem
         prompt = more.to(prompt_text(asked, config, tokenizer))
+        if config.system and config.chat and _is_templated(prompt, tokenizer):
+            raise UserError(
+                f"the prompt of {problem.question[:60]!r} has been through the chat template, so "
+                "prompt.system has no place in it: set that to null, or give the plain question"
+            )
         tools.append(shown_tools(problem, config, more.tools))
         kind = _skips_chat_template(prompt, config, tokenizer), repr(tools[-1])
         rows.setdefault(kind, []).append(row)

@@ -72,6 +72,7 @@ def _generated(config: DatasetConfig) -> Splits:
 def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
     files = data_files(str(folder))
     subsets: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    unnamed = []
     for file in files:
         parents = file.relative_to(folder).parts[:-1]
         named = _splits_named_in(" ".join([*parents, file.stem]))
@@ -80,8 +81,8 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
         if named:
             subset = "/".join(part for part in parents if not _splits_named_in(part))
             subsets[subset or "."][named.pop()].append(file)
-        elif len(files) > 1:
-            log.warning("Ignoring %s: its name holds none of train, validation and test", file)
+        else:
+            unnamed.append(file)
     found = {split for splits in subsets.values() for split in splits}
     for file in sorted(folder.glob("[!.]*.*")):
         if data_suffix(file) in UNREAD_TABLES and _splits_named_in(file.stem) - found:
@@ -104,6 +105,11 @@ def _folder(folder: Path, config: DatasetConfig, need_answers: bool) -> Splits:
         for other in subsets.values():
             if "test" in other and "train" not in other:
                 raise UserError(f"{other['test'][0]} is not beside train: move it there, or {CUT}")
+        kinds = set(map(data_suffix, chosen["train"]))  # another kind is usually about the data
+        if like := [file for file in unnamed if data_suffix(file) in kinds]:
+            raise UserError(f"{like[0]} may be the test split: name it `test`, or {CUT}")
+    for file in unnamed:
+        log.warning("Ignoring %s: its name holds none of train, validation and test", file)
     if orphans := sorted(name for name in subsets if "train" not in subsets[name]):
         log.warning("Ignoring the subsets %s: put their files beside those of train", orphans)
     check_size(folder, size=sum(file.stat().st_size for group in chosen.values() for file in group))

@@ -18,6 +18,7 @@ GIVES_THE_ANSWER = re.compile("answer|solution|rationale|explanation|reason|resp
 CHOICES = re.compile(r"(answer)?(option|choice|alternative)(s|[a-j\d])|op[a-e]|[a-e]")
 STORY = re.compile("context|passage|story|body|article|paragraph|document|background|input")
 LETTER = re.compile(r"\(?[A-Ja-j][).]?")
+SECOND_OPTION = re.compile(r"\bB\b|\bb[).:]")
 
 
 def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarded: bool) -> None:
@@ -29,15 +30,23 @@ def check_columns_are_asked(problems: Sequence[Problem], config: Config, rewarde
         if f".{column}}}" not in template and column not in config.prompt.hidden_columns
         if column != COLUMN or not any(shown_tools(problem, config.prompt) for problem in sample)
     ]
+    for column in columns:  # but not as LaTeX's argument
+        if re.search(rf"(?<![\w}}^]){re.escape(f'{{{column}}}')}", template):
+            asking = template.replace(f"{{{column}}}", f"{{extra.{column}}}")
+            raise UserError(_advice(f"{{{column}}} is no placeholder", [column], asking))
     by_letter = fmean(bool(LETTER.fullmatch(problem.answer)) for problem in sample) > 0.5
     named = [
         column
         for column, key in zip(columns, map(name_key, columns), strict=True)
         if (CHOICES.fullmatch(key) if by_letter else key in ("options", "choices") and not rewarded)
     ]
+    lettered = "{lettered." in template or SECOND_OPTION.search(f"{template} {sample[0].question}")
+    if by_letter and not (named or lettered):  # then any list may hold the choices
+        named = [column for column in columns if isinstance(sample[0].extra.get(column), list)]
     if found := [column for column in named if _is_unseen(column, sample)]:
         shown = (_placeholder(column, sample[0].extra.get(column), by_letter) for column in found)
         asking = template.replace("{question}", "\n".join(["{question}", *shown]))
+        asking = asking.replace("#### NUMBER", "#### LETTER") if by_letter else asking
         raise UserError(_advice("The problems come with choices", found, asking))
     # A template that names a column was written with the columns in view.
     plain = [problem for problem in sample if problem.bare or not problem.messages]
