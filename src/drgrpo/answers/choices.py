@@ -5,10 +5,11 @@ import re
 from drgrpo.answers.notation import plain
 
 _LETTER = re.compile(r"[(\[]?([a-z])[)\]]?\.?", re.IGNORECASE)
-# A bare letter before words may be an article or a variable, so it needs its bracket or its stop.
+# A bare letter before words may be an article or a variable, so it needs a bracket, stop or reason.
 _LABEL = re.compile(
     r"(?:(?:option|choice) (?=.\b))?"
-    r"(?:[(\[]?(?P<bracketed>[a-z])[)\]][.:,]?|(?P<stopped>[a-z])(?:[.:]|$))(?= |$)(?! [-+*/^=] )",
+    r"(?:[(\[]?(?P<bracketed>[a-z])[)\]][.:,]?|(?P<stopped>[a-z])(?:[.:]|$)"
+    r"|(?P<explained>(?-i:[A-J])),?(?= (?:because\b|since\b|\()))(?= |$)(?! [-+*/^=] )",
     re.IGNORECASE,
 )
 _ANOTHER = re.compile(r"^ (?:and|&) [A-J]\b|\bor [A-J]\b|(?<!\w)[A-Ja-j][)\]]|(?<!\S)[A-J][.:] ")
@@ -26,4 +27,4 @@ def picked_letter(answer: str) -> str | None:
     label = _LABEL.match(answer)
     if label is None or _ANOTHER.search(answer[label.end() :]):
         return None
-    return (label["bracketed"] or label["stopped"]).lower()
+    return (label["bracketed"] or label["stopped"] or label["explained"]).lower()
