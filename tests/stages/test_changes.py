@@ -12,6 +12,7 @@ from project import drgrpo
 from drgrpo.config import Config
 from drgrpo.config.load import flatten, load_config, merge
 from drgrpo.config.task_files import FILES
+from drgrpo.data.problem import Problem, save_split
 from drgrpo.errors import UserError
 from drgrpo.records import fingerprint
 from drgrpo.records.files import locked
@@ -320,3 +321,11 @@ def test_a_model_is_not_evaluated_on_other_splits_than_it_was_trained_beside(idl
     with pytest.raises(UserError, match=r"other values of prepare_data/train\.jsonl"):
         idle("evaluate", kernels="torch")
     idle("report", kernels="torch")
+
+
+def test_formulas_in_the_test_split_alone_stop_training(idle):
+    idle("prepare_data")
+    config = load_config(BASE | {"kernels": "torch"})
+    save_split(config.folder("prepare_data") / "test.jsonl", [Problem("Simplify.", "2x+1")])
+    with pytest.raises(UserError, match=r"are formulas: set reward\.checker"):
+        checks.check_inputs(config, "train")

@@ -48,6 +48,17 @@ def check_inputs(config: Config, stage: str) -> None:
         # A sweep's members have settings of their own, and a report shows the last sweep as it is.
         elif folder.parent == config.run_folder and folder.name not in ("sweep", "ablation"):
             _check_settings(config, stage, folder.name)
+    if stage == "train":
+        _check_test_answers(config)
+
+
+def _check_test_answers(config: Config) -> None:
+    """Now, since another checker would train again. The trainer itself never sees them."""
+    from drgrpo.data.prepare import load_split
+    from drgrpo.rewards.checkers import check_references
+
+    if (config.folder("prepare_data") / "test.jsonl").exists():
+        check_references(load_split(config, "test"), config.reward)
 
 
 def _refuse_a_run_of_fit(config: Config) -> None:
