@@ -159,6 +159,14 @@ def test_a_run_of_fit_is_scored_with_its_functions_and_names_them(command, tiny_
     assert "6 problems of a.jsonl" in compared and "Accuracy is left out" in compared
 
 
+def test_a_renamed_start_model_is_found_once_the_run_knows_its_name(command, tiny_model_folder):
+    shutil.copytree(tiny_model_folder, "start")
+    drgrpo.fit(PROBLEMS, **settings("start"))
+    Path("start").rename("moved")
+    drgrpo.fit(PROBLEMS, **settings("moved"))
+    assert "paired gain" in command("score", "python", "b.csv")
+
+
 def test_a_changed_start_model_is_refused(command, tiny_model_folder, tiny_model):
     shutil.copytree(tiny_model_folder, "start")
     drgrpo.fit(PROBLEMS, **settings("start"))

@@ -104,6 +104,8 @@ def _of_training(training: Path, given: dict[str, Any]) -> Subject:
     values |= {name: DEFAULTS[name] for name in OF_ONE_FILE}
     if stored := read_stored(training.parent):  # they may have changed since, with no new training
         values |= {k: v for k, v in stored.values.items() if k.startswith("evaluation.")}
+        if (record.model_revision or "").startswith("sha256:"):  # a folder, perhaps since renamed
+            values["model"] = stored.resolved["model"]
     if record.model_revision and not record.model_revision.startswith("sha256:"):
         values["model_revision"] = record.model_revision  # the hub's may have moved on
     del values["gpu"]

@@ -159,6 +159,7 @@ def _reuse(settings: Settings, stage: str, inputs: Inputs, resume: bool | None =
     folders = sorted(made, key=lambda folder: bool(inputs.differences(made[folder])))
     found = next((folder for folder in folders if inputs.accepts(made[folder], resume)), None)
     if found == home:
+        remember(settings, stage)  # a folder may have a new name
         log.info("%s is up to date", home)
     elif found:
         shutil.rmtree(_draft(home), ignore_errors=True)
