@@ -75,7 +75,10 @@ def make_task(model: str) -> Task:
 
 
 def tools_of(task: Task) -> list[Callable[..., str]]:
-    return [track] if task.name == NAME else []
+    if task.name != NAME:
+        return []
+    parcels()  # now, or a thousand threads would each make them
+    return [track]
 
 
 def as_plain_granite(model: Any) -> Any:
