@@ -17,15 +17,18 @@ def cut(
     keys: np.ndarray, rows: int, kv_heads: int, head_size: int, multiprocessors: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """`keys` counts those of the first of `rows` rows. None, if whole rows are as quick."""
-    tile, total = 2048 // head_size, int(keys.sum())
+    tile, total, longest = 2048 // head_size, int(keys.sum()), int(keys.max())
     warps = attention.row_warps(rows, kv_heads, head_size, multiprocessors)
-    every_warp = multiprocessors * attention.resident_warps(attention.PIECE_WARPS, head_size)
-    if keys.max() / warps <= 1.25 * total * kv_heads / every_warp + MERGE_TILES * tile:
+    resident = attention.resident_warps(attention.PIECE_WARPS, head_size)
+    in_pieces = 1.25 * total * kv_heads / (multiprocessors * resident) + MERGE_TILES * tile
+    if longest < 2 * PIECE_KEYS or longest / warps <= in_pieces:
         return None
 
-    # Few different counts, as each needs a CUDA graph.
+    # Few different counts, as each needs a CUDA graph. Beyond the blocks that run at once, more
+    # pieces only serve to even out the rows.
     wave, waves = max(1, multiprocessors // kv_heads), 1
-    while waves * wave < 2 * len(keys) or waves < min(MOST_WAVES, total // (wave * PIECE_KEYS)):
+    useful = min(max(resident // attention.PIECE_WARPS, 4 * len(keys) // wave), MOST_WAVES)
+    while waves * wave < 2 * len(keys) or waves < min(useful, total // (wave * PIECE_KEYS)):
         waves *= 2
     spare = waves * wave - len(keys)
     counts = 1 + np.diff(keys.cumsum() * spare // total, prepend=0)

@@ -76,7 +76,8 @@ class Decoding:
         """Appends tokens to a paused row, which then goes on."""
         if len(row.tokens) + len(tokens) >= row.limit:
             raise ValueError(f"Row {row.id} would have no room left under its limit")
-        row.append(np.array(tokens, np.int64), np.zeros(len(tokens), np.float32), sampled=False)
+        zeros = np.zeros(len(tokens), np.float32)
+        row.append(np.array(tokens, np.int64), zeros, zeros.astype(bool))
         self._scheduler.queue(row)
 
     def release(self, row: Episode) -> None:
@@ -187,7 +188,7 @@ class Decoding:
                     ended.add(slot)
                     scheduler.read[slot], stopped[lane[at]] = end, True
 
-        paused = [*map(scheduler.pause, slots[stopped].tolist())]
+        paused = scheduler.pause(slots[stopped])
         for row in paused:
             at_eos = int(row.tokens[-1]) in self._eos_ids
             row.stopped = row.slot in ended and not at_eos

@@ -95,14 +95,21 @@ class Scheduler:
         drawn = self.tokens[self.pages.places(slot, np.arange(len(row.tokens), end))]
         return np.concatenate([row.tokens[given[-1] + 1 if len(given) else 0 :], drawn])
 
-    def pause(self, slot: int) -> Episode:
-        """Hands a running row what was read of it. Its pages stay."""
-        row, end = self.resident[slot], int(self.read[slot])
-        places = self.pages.places(slot, np.arange(len(row.tokens), end))
-        row.append(self.tokens[places], self.logprobs[places], sampled=True)
-        # A stopped lane goes on writing over its last input.
-        row.cached, self.turns[slot] = max(end - 1, 0), NO_TURN
-        return row
+    def pause(self, slots: np.ndarray) -> list[Episode]:
+        """Hands running rows what was read of them. Their pages stay."""
+        rows = [*map(self.resident.__getitem__, slots.tolist())]
+        counts = self.read[slots] - np.array([len(row.tokens) for row in rows], int)
+        ends = counts.cumsum()
+        drawn = np.arange(counts.sum()) + np.repeat(self.read[slots] - ends, counts)
+        places = self.pages.places(np.repeat(slots, counts), drawn)
+        tokens, logprobs = self.tokens[places], self.logprobs[places]
+        sampled = np.ones(len(places), bool)
+        for row, own in zip(rows, map(slice, (ends - counts).tolist(), ends.tolist()), strict=True):
+            row.append(tokens[own], logprobs[own], sampled[own])
+            # A stopped lane goes on writing over its last input.
+            row.cached = max(len(row.tokens) - 1, 0)
+        self.turns[slots] = NO_TURN
+        return rows
 
     def release(self, row: Episode) -> None:
         """Frees the pages of a row that is not running."""
@@ -154,6 +161,6 @@ class Scheduler:
             idle = (row for slot, row in self.resident.items() if self.turns[slot] == NO_TURN)
             self.release(max(idle, key=lambda row: row.id))
         else:
-            row, self.running = self.pause(int(self.running[-1])), self.running[:-1]
+            (row,), self.running = self.pause(self.running[-1:]), self.running[:-1]
             self.release(row)
             self.queue(row)
