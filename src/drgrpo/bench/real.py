@@ -1,5 +1,6 @@
 """The `real` workload: a training step as users pay for it, and our own trainer taking it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from drgrpo.bench import floors, tools
 from drgrpo.bench.result import Ceilings, Result
 from drgrpo.bench.steps import Steps, a_weight
-from drgrpo.bench.timer import clock
+from drgrpo.bench.timer import timed
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
 from drgrpo.config.data import PromptConfig
@@ -20,7 +21,7 @@ from drgrpo.model.loading import eos_ids
 from drgrpo.model.shape import Shape
 from drgrpo.records.outcome import Figure
 from drgrpo.rollout import Rollout
-from drgrpo.train.loop import Passed, Trainer
+from drgrpo.train.loop import Passed, Trainer, short_collections
 from drgrpo.train.order import Order
 
 WARM_STEPS = 3  # their sizes differ, and the first compiles
@@ -65,9 +66,8 @@ def drgrpo_trainer(timing: Timing) -> Result:
 
     steps, least = Steps(timing, "drgrpo", a_weight(trainer.model)), []
     while timing.wants_more(steps.seconds):
-        started = clock()
-        metrics, graded = trainer.step(len(made) + 1)
-        seconds = clock() - started
+        with short_collections():
+            (metrics, graded), seconds = timed(partial(trainer.step, len(made) + 1))
         prompts, rollout = made[-1]
         names = ("rollout", "reward", "scoring", "update")
         phases = {name: metrics[f"seconds_{name}"] for name in names}

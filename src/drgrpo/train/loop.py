@@ -1,8 +1,10 @@
 """The algorithm: sample problems, roll out, reward, update."""
 
+import gc
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +127,16 @@ class Trainer:
             seed=_step_seed(self.config.seed, step),
             first_row=ranks.index() * settings.prompts // ranks.count() * settings.group_size,
         )
+
+
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """Hides what exists now from the garbage collector, whose walks over it leave the GPU idle."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _step_seed(seed: int, step: int) -> int:

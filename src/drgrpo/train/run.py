@@ -24,7 +24,7 @@ from drgrpo.train.checkpoints import Checkpoints
 from drgrpo.train.faults import memory_explained
 from drgrpo.train.further import shorter_run
 from drgrpo.train.journal import Journal
-from drgrpo.train.loop import Trainer
+from drgrpo.train.loop import Trainer, short_collections
 from drgrpo.train.metrics import samples
 from drgrpo.train.state import Best, Row, RunState
 from drgrpo.train.validation import validate
@@ -90,7 +90,7 @@ class Run:
         self._close_step(is_new=False)
         self._lap = time.monotonic()
         self._clock_zero = self._lap - state.seconds
-        with progress("Training", self.config.steps, state.step) as advance:
+        with short_collections(), progress("Training", self.config.steps, state.step) as advance:
             while not self._done():
                 self._take_step()
                 self._close_step(is_new=True)
