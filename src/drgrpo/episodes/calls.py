@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from drgrpo.rewards.functions import copied
@@ -17,8 +18,12 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+@lru_cache(1024)  # the rows of a group often write the same
 def read_turn(text: str, form: re.Pattern[str] | None) -> tuple[dict[str, Any], list[Call | None]]:
-    """The message as TRL's reward functions get it, and its calls. None is a malformed one."""
+    """The message as TRL's reward functions get it, and its calls. None is a malformed one.
+
+    Edit neither.
+    """
     thought, thinks, said = text.rpartition("</think>")
     said = said.lstrip() if thinks else said
     calls = [_call(found[1]) for found in form.finditer(said)] if form else []

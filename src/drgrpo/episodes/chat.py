@@ -4,8 +4,10 @@ An episode is never rendered again: a template may drop earlier thoughts or resp
 tokens may merge. So the new messages are rendered after a made-up turn, which is then cut off.
 """
 
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -13,7 +15,6 @@ from tokenizers import Tokenizer
 
 from drgrpo.config.data import PromptConfig
 from drgrpo.data import Problem
-from drgrpo.data.messages import Messages
 from drgrpo.data.prompts import (
     MASK,
     USER_PROBE,
@@ -28,6 +29,7 @@ from drgrpo.episodes.environments import Environments
 from drgrpo.errors import UserError
 
 TURN = {"role": "assistant", "content": "\udc00"}  # in no other text
+PROBE = '\n "\udc01" \n'
 CALL = Call("probe_name", {"probe_key": "probe_value"})
 
 
@@ -37,6 +39,9 @@ class Told(NamedTuple):
     role: str
     content: str
     name: str = ""  # of the tool
+
+    def saying(self, content: str) -> "Told":
+        return Told(self.role, content, self.name)
 
     def message(self) -> dict[str, Any]:
         named = {"name": self.name} if self.role == "tool" else {}
@@ -65,6 +70,7 @@ class Chat:
             backend.normalizer,
             backend.pre_tokenizer,
         )
+        self._frame = lru_cache(1024)(self._find_frame)  # rendering takes longer than a quick tool
 
         schemas = [*environments.schemas.values()]
         self.form = self._form_of_calls(max(schemas, key=len)) if any(schemas) else None
@@ -82,12 +88,7 @@ class Chat:
 
     def between(self, asked: Sequence[Between]) -> list[list[int]]:
         """From the token that ends the model's turn, to the opening of its next."""
-        chats = [self._chat(*each) for each in asked]
-        try:
-            texts = self._render(chats, add_generation_prompt=True)
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refuses a second turn ({error})") from error
-        texts = [text.partition(TURN["content"])[2] for text in texts]
+        texts = [self._text(*each) for each in asked]
         encode = self.tokenizer.backend_tokenizer.encode_batch_fast
         whole = encode(["" if MASK in text else text for text in texts], add_special_tokens=False)
         return [
@@ -95,10 +96,25 @@ class Chat:
             for text, encoded in zip(texts, whole, strict=True)
         ]
 
-    def _chat(self, system: str | None, told: tuple[Told, ...]) -> Messages:
+    def _text(self, system: str | None, told: tuple[Told, ...]) -> str:
+        contents = [masked(each.content, self._marks) for each in told]
+        if frame := self._frame(system, tuple(Told(each.role, PROBE, each.name) for each in told)):
+            return "".join(map(operator.add, frame, [*contents, ""]))
+        return self._rendered(system, map(Told.saying, told, contents))
+
+    def _find_frame(self, system: str | None, probes: tuple[Told, ...]) -> list[str] | None:
+        """What the template writes around the messages, unless it trims or quotes their text."""
+        frame = self._rendered(system, probes).split(PROBE)
+        return frame if len(frame) == len(probes) + 1 else None
+
+    def _rendered(self, system: str | None, told: Iterable[Told]) -> str:
         opening = [] if system is None else [{"role": "system", "content": system}]
-        new = (each._replace(content=masked(each.content, self._marks)) for each in told)
-        return [*opening, USER_PROBE, TURN, *map(Told.message, new)]
+        chat = [*opening, USER_PROBE, TURN, *map(Told.message, told)]
+        try:
+            (text,) = self._render([chat], add_generation_prompt=True)
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses a second turn ({error})") from error
+        return text.partition(TURN["content"])[2]
 
     def _as_text(self, text: str) -> list[int]:
         """The template's own marks become their tokens, and masked ones are spelt out."""

@@ -31,7 +31,7 @@ class Answer(NamedTuple):
     def failed(cls, to: Told, failure: str, message: str) -> "Answer":
         """In the words that TRL's models are trained on."""
         content = as_content({"error": message[:LONGEST_ERROR]})
-        return cls(to._replace(content=content), failure)
+        return cls(to.saying(content), failure)
 
 
 class Dialogue:
@@ -126,7 +126,7 @@ class Dialogue:
     def _within_limit(self, to: Told, content: str) -> Answer:
         if len(content) > LONGEST_TOKEN * self._cap:
             return Answer.failed(to, "overlong", OVERLONG)
-        return Answer(to._replace(content=content))
+        return Answer(to.saying(content))
 
     def _raised(self, to: Told, error: BaseException) -> Answer:
         if isinstance(error, EndEpisode):

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from inspect import isawaitable
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +13,18 @@ from drgrpo.rewards.functions import start_awaiting
 GRACE = 0.25  # seconds, as are the next two
 QUICK = 0.001
 POLL = 0.01
+
+
+class Job:
+    """A future, at a fraction of the cost of the standard one."""
+
+    __slots__ = ("done", "error", "running", "value")
+
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.done, self.running = False, threading.Lock()
+        self.running.acquire()
 
 
 class Seat:
@@ -27,24 +38,23 @@ class Seat:
         self.made = self.closed = False
         self.tools: dict[str, Callable[..., Any]] = {}
         self.timeout, self._deadline = timeout, 0.0
-        self._job: Future[Any] = Future()
+        self._job = Job()
         self._awaited: list[Future[Any]] = []
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._serve, name="episode", daemon=True).start()
 
     def submit(self, work: Callable[..., Any], *arguments: Any) -> None:
-        self._job, self._awaited = Future(), []
+        self._job, self._awaited = Job(), []
         self._deadline = time.monotonic() + self.timeout
         self._inbox.put((self._job, work, arguments))
 
     def settled(self, seconds: float = 0) -> bool:
         """Whether the work has ended, or ends in this time. If it times out, the seat closes."""
-        if seconds and not self.closed:
-            with suppress(TimeoutError):
-                self._job.exception(seconds)
-        if not self._job.done() and time.monotonic() > self._deadline:
+        if self.closed or self._job.done or self._job.running.acquire(timeout=seconds):
+            return True
+        if time.monotonic() > self._deadline:
             self.close()
-        return self.closed or self._job.done()
+        return self.closed
 
     def result(self) -> Any:
         """Waits for the work, and raises what it raised."""
@@ -52,7 +62,9 @@ class Seat:
             pass
         if self.closed:
             raise TimeoutError(f"no answer within environment.timeout, {self.timeout:g} s")
-        return self._job.result()
+        if self._job.error is not None:
+            raise self._job.error
+        return self._job.value
 
     def close(self) -> None:
         self.closed = True
@@ -80,9 +92,11 @@ class Seat:
     def _serve(self) -> None:
         for job, work, arguments in iter(self._inbox.get, None):
             try:
-                job.set_result(work(*arguments))
+                job.value = work(*arguments)
             except BaseException as error:
-                job.set_exception(error)
+                job.error = error
+            job.done = True
+            job.running.release()
 
 
 class Patience:
