@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def prepare_data(config: Config, folder: Path) -> Outcome:
     source = read_source(config.data, reading(config.dataset, config.prompt), not rewarded)
     _check_answers(source.splits["train"], config)
     check_columns_are_asked(source.splits["train"], config, rewarded)
-    splits, repeats = separate(source.splits, key=lambda problem: _wording(problem, config.prompt))
+    splits, repeats = separate(source.splits, key=partial(_wording, config=config))
     splits = complete(splits, config.dataset)
 
     from drgrpo.model.loading import load_tokenizer  # after the checks: it imports torch
@@ -76,9 +77,11 @@ def content_hash(splits: Splits) -> str:
     return digest.hexdigest()
 
 
-def _wording(problem: Problem, config: PromptConfig) -> str:
-    """The whole prompt, white space aside."""
-    prompt = prompt_text(problem, config)
+def _wording(problem: Problem, config: Config) -> str:
+    """The whole prompt, white space aside. An environment may make its task of any column."""
+    prompt = prompt_text(problem, config.prompt)
+    if config.environment.factory:
+        return json.dumps([prompt, problem.answer, problem.extra], sort_keys=True, default=str)
     if not isinstance(prompt, str):
         turns = [turn | {"content": turn["content"].split()} for turn in prompt]
         return json.dumps(turns, sort_keys=True, default=str)
