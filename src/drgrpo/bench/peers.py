@@ -10,21 +10,22 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from drgrpo.bench.floors import BF16_BYTES
 from drgrpo.bench.result import Result
 from drgrpo.bench.rollouts import measure
-from drgrpo.bench.timing import Sample, Sampler, Timing
+from drgrpo.bench.timing import Sample, Sampler, Task, Timing
 from drgrpo.model.shape import Shape
 
 
-def vllm_settings(architecture: Any, rows: int, length: int) -> dict[str, Any]:
+def vllm_settings(task: Task, length: int) -> dict[str, Any]:
     """For rows of up to `length` tokens, prompt included."""
-    token_bytes = Shape.of(architecture).cache_values_per_token * BF16_BYTES
+    token_bytes = Shape.of(task.architecture()).cache_values_per_token * BF16_BYTES
+    room = int((task.cache_gib or 0) * 2**30) or task.rows * (length + 64) * token_bytes
     return {
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "max_model_len": length + 1,
-        "max_num_seqs": rows,
-        # Room for every row at full length. vLLM's own estimate needs the GPU to itself.
-        "kv_cache_memory_bytes": rows * (length + 64) * token_bytes,
+        "max_num_seqs": task.rows,
+        # By default, every row at full length. vLLM's own estimate needs the GPU to itself.
+        "kv_cache_memory_bytes": room,
         "gpu_memory_utilization": 0.05,
     }
 
@@ -39,10 +40,7 @@ def vllm(timing: Timing) -> Result:
         # The same weights as every other system's, so that its output can be checked.
         task.load().save_pretrained(folder)
         torch.cuda.empty_cache()
-        settings = vllm_settings(task.architecture(), task.rows, length)
-        if task.cache_gib:
-            settings["kv_cache_memory_bytes"] = int(task.cache_gib * 2**30)
-        llm = LLM(folder, **settings)
+        llm = LLM(folder, **vllm_settings(task, length))
     # No seed for each request: that would make vLLM draw row by row.
     sampling = partial(
         SamplingParams,

@@ -17,7 +17,6 @@ from drgrpo.bench.steps import Steps, a_weight, made_up_tokenizer, mixed_rewards
 from drgrpo.bench.timer import clock
 from drgrpo.bench.timing import Sample, Task, Timing
 from drgrpo.config import Config
-from drgrpo.data import Problem
 from drgrpo.data.prompts import Added, encode_prompts
 from drgrpo.errors import UserError
 from drgrpo.integration import EngineRollout
@@ -49,7 +48,7 @@ def trl_step(timing: Timing, make: Callable[[Any, Task, Work], Any] | None = Non
         config = real.recipe(task)
         model = load_model(config.model)
         model = tools.as_plain_granite(model) if tools.tools_of(task) else model
-        work = _real_work(model, config, task, real.first_problems(task, real.WARM_STEPS + most))
+        work = _real_work(model, config, task, most)
     else:
         model = task.load(torch.float32)
         work = _fixed_work(model, task, most)
@@ -71,6 +70,7 @@ def make_trainer(
     work = work or _fixed_work(model, task, 0)
     on_gpu = model.device.type == "cuda"
     card_gib = torch.cuda.mem_get_info()[1] / 2**30 if on_gpu else 0
+    card_gib = min(card_gib, task.memory_cap_gib or card_gib)
     micro_batch = min(task.rows, next(n for gib, n in MICRO_BATCHES.items() if card_gib >= gib))
     config = GRPOConfig(
         output_dir=gettempdir(),  # nothing is saved
@@ -140,7 +140,11 @@ def _fixed_work(model: Any, task: Task, steps: int) -> Work:
     return Work(tokenizer, task.prompts * (1 + steps), mixed_rewards, [], warm_steps=1)
 
 
-def _real_work(model: Any, config: Config, task: Task, problems: list[Problem]) -> Work:
+def _real_work(model: Any, config: Config, task: Task, steps: int) -> Work:
+    """The timed steps have the problems of ours. With tools, a step is long, and one warms it."""
+    warm_steps = 1 if tools.tools_of(task) else real.WARM_STEPS
+    problems = real.first_problems(task, real.WARM_STEPS + steps)
+    problems = problems[-(warm_steps + steps) * task.groups :]
     tokenizer, rewards = load_tokenizer(config.model), Rewards(config.reward)
     stops = model.generation_config.eos_token_id = list(eos_ids(model, tokenizer))
 
@@ -156,7 +160,7 @@ def _real_work(model: Any, config: Config, task: Task, problems: list[Problem]) 
         tokenizer.response_template = tools.RESPONSE_TEMPLATE
         chats = [[{"role": "user", "content": problem.question}] for problem in problems]
     prompts = encode_prompts(problems, tokenizer, config.prompt, [added] * len(problems))
-    return Work(tokenizer, prompts, grade, stops, real.WARM_STEPS, chats)
+    return Work(tokenizer, prompts, grade, stops, warm_steps, chats)
 
 
 def _texts(work: Work) -> list[str]:

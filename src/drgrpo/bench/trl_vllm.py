@@ -26,7 +26,7 @@ def _make_trainer(model: Any, task: Task, work: Work) -> Any:
         # vLLM would open a store that listens on every interface, for this one process.
         backend = "nccl" if model.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        return start_vllm(**from_trl | vllm_settings(task.architecture(), task.rows, length))
+        return start_vllm(**from_trl | vllm_settings(task, length))
 
     with TemporaryDirectory() as folder, patch.object(vllm_generation, "LLM", with_our_settings):
         model.save_pretrained(folder)
