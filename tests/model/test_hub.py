@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -97,6 +98,14 @@ def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(hub, refusal, 
         note.unlink()
     assert (len(load_tokenizer(MODEL)), load_model(MODEL).config.model_type) == (259, "qwen2")
     assert re.search("Connection refused.*set `model`", refusal(load_model, "someone/else"))
+
+
+def test_with_the_hub_down_a_commit_loads_from_a_cache_that_transformers_filled(hub, tmp_path):
+    load_model(MODEL)
+    stop(hub)
+    (listings,) = tmp_path.glob("hub/*/trees")
+    shutil.rmtree(listings)
+    assert load_model(MODEL, COMMIT).config.model_type == "qwen2"
 
 
 def test_a_hub_that_never_answers_gives_way_to_the_cache(hub, refusal, monkeypatch):
