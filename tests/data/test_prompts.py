@@ -36,6 +36,8 @@ def test_the_chat_template_gets_a_fixed_date_and_the_thinking_switch(tokenizer):
     tokenizer.chat_template = "{{ date_string }} {{ enable_thinking }}"
     assert rendered(tokenizer) == "26 Jul 2024 False"
     assert rendered(tokenizer, thinking=True).endswith("True")
+    tokenizer.chat_template = "{{ strftime_now('%d %B %Y') }}"
+    assert rendered(tokenizer) == "26 July 2024"
 
 
 def test_a_chat_template_that_refuses_is_explained(tokenizer):

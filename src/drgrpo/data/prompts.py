@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import repeat
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from drgrpo.data.problem import Problem, is_missing
 from drgrpo.data.schemas import Schema, shown_tools
 from drgrpo.errors import UserError
 
-# Llama 3's chat template would put today's date in every prompt, and no run could be repeated.
-CHAT_DATE = "26 Jul 2024"
+# Chat templates would put today's date in every prompt, and no run could be repeated.
+CHAT_DATE = date(2024, 7, 26)
+CLOCK = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 BATCH = 1024  # the tokenizer's working memory is many times that of the ids
 # Rendering these shows what a chat template writes around a turn.
 SYSTEM_PROBE = {"role": "system", "content": "SYSTEM_PROBE"}
@@ -250,11 +252,14 @@ def masked(text: str, tokens: re.Pattern[str]) -> str:
 
 def renderer(tokenizer: Any, config: PromptConfig) -> Callable[..., list[str]]:
     """Puts a list of chats into the chat template."""
+    template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else ""
+    dated, asks_the_clock = CLOCK.subn(lambda call: repr(CHAT_DATE.strftime(call[2])), template)
     return functools.partial(
         tokenizer.apply_chat_template,
         tokenize=False,
         enable_thinking=config.thinking,
-        date_string=CHAT_DATE,
+        date_string=f"{CHAT_DATE:%d %b %Y}",
+        chat_template=dated if asks_the_clock else None,
     )
 
 
