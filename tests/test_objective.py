@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drgrpo.objective import (
-    completion_mask,
     dr_grpo_loss,
     group_advantages,
     k3_divergence,
@@ -18,24 +17,6 @@ def loss_and_gradient(logprobs, *arguments, **options):
     logprobs = logprobs.clone().requires_grad_()
     loss = dr_grpo_loss(logprobs, *arguments, **options)
     return loss.item(), torch.autograd.grad(loss, logprobs)[0]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "eos_ids", "expected"),
-    [
-        pytest.param([7, 8, 9], [2], [1, 1, 1], id="no EOS"),
-        pytest.param([2, 8, 9], [2], [1, 0, 0], id="EOS first"),
-        pytest.param([7, 2, 2], [2], [1, 1, 0], id="pad is EOS"),
-        pytest.param([7, 2, 9], 2, [1, 1, 0], id="a bare id"),
-        pytest.param([7, 2, 9], (), [1, 1, 1], id="no ids"),
-        pytest.param([7, 151645, 9], (151645, 151643), [1, 1, 0], id="Qwen's first"),
-        pytest.param([7, 151643, 151645], (151645, 151643), [1, 1, 0], id="Qwen's second"),
-    ],
-)
-def test_the_mask_ends_after_the_first_eos(tokens, eos_ids, expected):
-    mask = completion_mask(torch.tensor([tokens]), eos_ids)
-    assert mask.dtype == torch.bool
-    assert mask.tolist() == [expected]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.long, torch.bool])

@@ -16,6 +16,7 @@ from drgrpo.config import Config
 from drgrpo.config.schema import RESULTS
 from drgrpo.data.columns import reading
 from drgrpo.data.sources import read_source
+from drgrpo.episodes.environments import Environments
 from drgrpo.errors import UserError
 from drgrpo.gpu import driver_cuda_version, gpu_name, require_driver_for_torch
 from drgrpo.model.loading import default_device, load_architecture, load_tokenizer
@@ -116,7 +117,8 @@ def _data(config: Config) -> str:
 
 
 def _rewards(config: Config) -> str:
-    Rewards(config.reward)
+    with Environments(config.environment) as environments:
+        Rewards(config.reward, environments.rewards)
     Objective(config.update)
     names = [entry.name for entry in config.reward.all_functions]
     return ", ".join([f"the {config.reward.checker} checker", *names])

@@ -1,26 +1,15 @@
 """The advantages and losses that train. docs/algorithm.md derives them.
 
 There are B prompts with G completions each, N = B·G rows, and a cap of C new tokens. A loss takes
-logprobs, old_logprobs and mask as [N, C] and advantages as [N], and returns a scalar. Below,
+logprobs, old_logprobs and mask as [N, C] and advantages as [N], and returns a scalar. The mask
+is true on sampled tokens, EOS included, and so not on tools' results. Below,
 ρ = exp(logprobs − old_logprobs), and s(ρ) = min(ρA, clip(ρ, 1 − clip, 1 + clip_high)·A).
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 GRPO_EPSILON = 1e-4
-
-
-def completion_mask(tokens: Tensor, eos_ids: Sequence[int] | int) -> Tensor:
-    """tokens[N, C] -> bool[N, C], true up to and including each row's first EOS, of any id.
-
-    Stopping is an action, and is learnt only if it is scored. Comparing with the pad id fails, as
-    that is often the EOS id; so does the arg-max of "is EOS", which is 0 when there is none.
-    """
-    is_eos = torch.isin(tokens, torch.as_tensor(eos_ids, dtype=tokens.dtype, device=tokens.device))
-    return is_eos.cumsum(dim=1) - is_eos.long() == 0
 
 
 def group_advantages(rewards: Tensor) -> Tensor:

@@ -58,12 +58,12 @@ class Scripted:
     def run(self):
         while self.queued:
             row, ids = self.queued.pop(), np.array(self.turns.pop(0))
-            row.append(ids, np.zeros(len(ids), np.float32), sampled=True)
+            row.append(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool))
             row.finished, row.stopped = True, self.stops
             yield [row]
 
     def extend(self, row, tokens):
-        row.append(np.array(tokens), np.zeros(len(tokens), np.float32), sampled=False)
+        row.append(np.array(tokens), np.zeros(len(tokens), np.float32), np.zeros(len(tokens), bool))
         self.queued.append(row)
 
     def release(self, row):

@@ -11,9 +11,22 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import drgrpo
 from drgrpo import UserError
+from drgrpo.audit.export import export
+from drgrpo.audit.findings import audit
+from drgrpo.config.load import load_config
+from drgrpo.evaluate.rows import verdict
+from drgrpo.model.loading import load_model, load_tokenizer
+from drgrpo.records.record import read_record
+from drgrpo.scoring.asking import sample
+from drgrpo.scoring.subject import find_subject
+from drgrpo.stages.changes import changes
+from drgrpo.stages.running import run_stage
+from drgrpo.tracking.contents import Contents
+from drgrpo.tracking.privacy import Privacy
 
 PROBLEMS = [{"prompt": [{"role": "user", "content": "?" * n}], "answer": 4, "n": n} for n in (1, 2)]
 SETTINGS = {
@@ -122,6 +135,111 @@ def test_environments_may_set_the_problems_and_differ_within_a_group(caller):
     for row in trained.metrics:
         assert row["turns"] > 1 and row["calls"] == 0
         assert row["logprob_gap"] < 1e-4  # so each row was trained on its own prompt
+
+
+GAME = """
+def double(number: int) -> str:
+    '''Doubles it.
+
+    Args:
+        number: Any.
+    '''
+    return "<b>private</b>"
+
+class Game:
+    def reset(self, secret, **row):
+        self.secret = secret
+
+    def reply(self, text):
+        return "Again." if "2" in text else None
+
+    def get_reward(self):
+        return self.secret % 2
+"""
+
+
+def test_a_config_names_them_for_every_stage_and_command(caller):
+    Path("game.py").write_text(GAME)
+    Path("games.jsonl").write_text(
+        "".join(json.dumps({"question": "?", "secret": n}) + "\n" for n in range(30))
+    )
+    settings = SETTINGS | {"run": "g", "model": caller, "data": "games.jsonl", "kernels": "torch"}
+    settings |= {"prompt.template": "{question}", "reward": {"accuracy": "Game", "cut_off": None}}
+    settings |= {"environment": {"tools": ["game.py:double"], "factory": "game.py:Game"}}
+    config, folder = load_config(settings | {"evaluation.pass_at": [8]}), Path("results/g")
+    for stage in ("prepare_data", "train", "evaluate", "report"):
+        run_stage(config, stage)
+    assert read_record(folder / "prepare_data").details["counts"]["train"] == 24
+    assert audit(folder) == []
+
+    page = (folder / "report" / "report.html").read_text()
+    assert "<small>tool</small></div><pre>&lt;b&gt;private" in page
+    uploaded = [
+        Contents(folder, asked).tables() for asked in (["problems", "completions"], ["completions"])
+    ]
+    assert any("[tool]\n<b>private" in row["transcript"] for row in uploaded[0]["samples"])
+    assert "private" not in str(uploaded[1])
+    assert not Privacy.of(None, [config.model_dump() | {"data": "generated"}], None).allowed
+    export(folder, Path("kept"))
+    assert audit(Path("kept")) == []
+    assert "&gt;private" not in Path("kept/report.html").read_text()
+
+    assert sample(find_subject("g", {}), "?", {"secret": 1}).startswith("[assistant]\n")
+    scored = drgrpo.score("g", [{"question": "?", "secret": n} for n in (1, 2)])
+    assert [verdict(row) for row in rows(scored.folder / "after.jsonl")] == [True, False]
+    Path("game.py").rename("moved.py")
+    moved = {"environment": {"tools": ["moved.py:double"], "factory": "moved.py:Game"}}
+    assert changes(load_config(settings | moved), "train") == []
+    Path("moved.py").write_text(GAME.replace("Again", "More"))
+    assert changes(load_config(settings | moved), "train") == ["the environment's files"]
+
+
+def test_a_game_trains_smollm2_in_both_its_turns():
+    name, asks = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ["Do you want a card? Yes or no?", "Another?"],
+    )
+
+    class Cards:
+        def reset(self):
+            self.said = []
+            return asks[0]
+
+        def reply(self, text):
+            self.said.append(text)
+            return asks[1] if len(self.said) == 1 else None
+
+        def get_reward(self):
+            return self.said.count("Yes")
+
+    trained = drgrpo.fit(
+        environment_factory=Cards,
+        model=name,
+        preset="cpu",
+        steps=1,
+        prompt={"system": None, "default_system": False},
+        rollout={
+            "prompts": 1,
+            "max_new_tokens": 18,
+            "stop": ["Yes", "No", "I"],
+            "temperature": 0.8,
+        },
+        update={"schedule": "constant", "warmup_steps": 0, "learning_rate": 2e-5},
+        reward={"cut_off": None},
+    )
+    assert all(row["turns"] > 1.5 for row in trained.metrics)
+
+    tokenizer, turn = (
+        load_tokenizer(name),
+        "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\nYes",
+    )
+    ids = torch.tensor([tokenizer.encode("<|im_end|>\n".join(map(turn.format, asks)))])
+    at = (ids[0, 1:] == ids[0, -1]).nonzero()[:, 0]
+    before, after = (
+        load_model(str(model), device="cpu")(ids).logits[0, at].softmax(1)[:, ids[0, -1]]
+        for model in (name, trained.model)
+    )
+    assert len(at) == 2 and (after > before + 0.1).all()
 
 
 def run(model, dies_at=None):

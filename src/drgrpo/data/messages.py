@@ -31,7 +31,8 @@ def checked_chat(chat: Any, where: str) -> Messages:
             f"{where}: the chat's turns are {roles!s:.200}; end it with the user's turn, or with "
             "the first words of the assistant's reply to that"
         )
-    if not messages[last_user_turn(messages)]["content"].strip():
+    # One with nothing at all may be for an environment to fill.
+    if messages[last_user_turn(messages)]["content"].isspace():
         raise UserError(f"{where}: the user's last message is empty; fill it in or remove the row")
     return messages
 

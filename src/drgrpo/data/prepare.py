@@ -27,8 +27,11 @@ def prepare_data(config: Config, folder: Path) -> Outcome:
     source = read_source(config.data, reading(config.dataset, config.prompt), not rewarded)
     _check_answers(source.splits["train"], config)
     check_columns_are_asked(source.splits["train"], config, rewarded)
-    splits, repeats = separate(source.splits, key=partial(_wording, config=config))
-    splits = complete(splits, config.dataset)
+    wording = partial(_wording, config=config)
+    splits, repeats = separate(source.splits, key=wording)
+    splits = complete(
+        splits, config.dataset, wording if config.environment.factory else whole_prompt
+    )
 
     from drgrpo.model.loading import load_tokenizer  # after the checks: it imports torch
 

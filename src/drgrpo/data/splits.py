@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from drgrpo.config.data import DatasetConfig
-from drgrpo.data.problem import Problem, whole_prompt
+from drgrpo.data.problem import Problem
 from drgrpo.data.sources import Splits
 from drgrpo.errors import UserError
 
@@ -41,14 +41,14 @@ def separate(splits: Splits, key: Callable[[Problem], str]) -> tuple[Splits, dic
     return kept, counts
 
 
-def complete(splits: Splits, config: DatasetConfig) -> Splits:
+def complete(splits: Splits, config: DatasetConfig, key: Callable[[Problem], str]) -> Splits:
     """Ranks by a hash, so a problem's split depends on neither row order nor Python's version."""
     train = splits["train"]
     sizes = {"test": config.test_size, "validation": config.validation_size}
     largest = max(1, int(len(train) * LARGEST_CUT))
 
     def rank(row: int) -> bytes:
-        return hashlib.sha256(f"{config.seed}:{whole_prompt(train[row])}".encode()).digest()
+        return hashlib.sha256(f"{config.seed}:{key(train[row])}".encode()).digest()
 
     left = sorted(range(len(train)), key=rank)
     rows = {}

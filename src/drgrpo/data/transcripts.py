@@ -1,10 +1,7 @@
-"""A kept episode as a person reads it."""
+"""An episode as a person reads it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 
-def as_text(row: Mapping[str, Any]) -> str:
-    """Its turns under their roles, or its one completion."""
-    turns = (f"[{turn['role']}]\n{turn['content']}" for turn in row.get("transcript") or ())
-    return "\n\n".join(turns) or row["completion"]
+def as_text(turns: Iterable[Mapping[str, str]]) -> str:
+    return "\n\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns)

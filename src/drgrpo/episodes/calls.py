@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from drgrpo.data.schemas import Schema
 from drgrpo.rewards.functions import copied
 
 DEEPEST = 64  # levels; copying a call for a reward function must not overflow the stack
+NO_TEXT = ("integer", "number", "boolean", "array", "object")
 TAGGED = re.compile(r"\n?<tool_call>(.*?)(?:</tool_call>\s*|\Z)", re.DOTALL)
 BARE = re.compile(r'\A\s*(?:<\|python_tag\|>)?(\{\s*"(?:name|type)".*)', re.DOTALL)  # Llama's
 
@@ -37,12 +40,13 @@ def read_turn(text: str, form: re.Pattern[str] | None) -> tuple[dict[str, Any], 
     return message, calls
 
 
-def typed(arguments: dict[str, Any], properties: dict[str, Any]) -> dict[str, Any]:
-    """A copy, in which "7" is 7 where the tool's schema asks for no text."""
-    arguments = {name: copied(value) for name, value in arguments.items()}
+def typed(call: Call, schemas: Sequence[Schema]) -> dict[str, Any]:
+    """A copy of its arguments, in which "7" is 7 where the tool's schema asks for no text."""
+    own = (each["function"] for each in schemas if each["function"]["name"] == call.name)
+    properties: Schema = next((function["parameters"]["properties"] for function in own), {})
+    arguments = {name: copied(value) for name, value in call.arguments.items()}
     for name, value in arguments.items():
-        kind = properties.get(name, {}).get("type", "string")
-        if isinstance(value, str) and "string" not in kind:
+        if isinstance(value, str) and properties.get(name, {}).get("type") in NO_TEXT:
             with suppress(ValueError, RecursionError):
                 arguments[name] = json.loads(value)
     return arguments

@@ -106,10 +106,8 @@ class Dialogue:
             unknown = f"Tool {call.name[:40]} not found. Choose from: {', '.join(tools)}."
             return Answer.failed(Told("tool", ""), "unknown", unknown)
         to = self._asked = Told("tool", "", call.name)
-        function = self._schemas[[*tools].index(call.name)]["function"]
         try:
-            arguments = typed(call.arguments, function["parameters"]["properties"])
-            started = seat.start(tools[call.name], **arguments)
+            started = seat.start(tools[call.name], **typed(call, self._schemas))
         except BaseException as error:
             return self._raised(to, error)
         return lambda: self._answer(to, lambda: seat.finish(started))

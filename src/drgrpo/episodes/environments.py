@@ -81,6 +81,8 @@ class Environments:
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
             self.kind(problem)
+            if problem.messages and not (problem.question or self.factories):
+                raise UserError("A chat's last user message is empty: fill it in or remove the row")
 
     def seat(self, problems: Sequence[Problem], seeds: Sequence[str]) -> list[tuple[Seat, str]]:
         """An environment for each, newly reset, with the text that it adds to the prompt."""

@@ -65,7 +65,7 @@ def _score_all(
     require_functions(functions := () if functions is None else functions)
     rewards = Rewards(config.reward, [*functions, *environments.rewards], config.prompt)
     sets = [_read(source, config, rewards) for source in sources]
-    trained_on = _trained_on(subject)
+    trained_on = set() if environments.factories else _trained_on(subject)  # it sets the task
     for each, problems in sets:
         if seen := sum(whole_prompt(problem) in trained_on for problem in problems):
             log.warning("%d questions of %s are in the run's training split", seen, each.data)
@@ -109,7 +109,7 @@ def sample(subject: Subject, question: str, columns: Mapping[str, Any]) -> str:
         (episode,) = task.answer(problems, config.evaluation.max_new_tokens, config.steps)
     if not episode.finished:
         log.warning("It was cut off at %d tokens: raise evaluation.max_new_tokens", episode.tokens)
-    return as_text(episode.transcript())
+    return as_text(episode.turns) or episode.completion
 
 
 def _read(source: Source, config: Config, rewards: Rewards) -> tuple[Config, list[Problem]]:

@@ -37,8 +37,8 @@ class Contents:
         self.records = _belonging(folder)
         self.metrics = self._rows("train", "metrics.jsonl")
         # Of outdated stages too, which the report may show.
-        data = [r.config["data"] for stage, r in read_run(folder).items() if stage in WITH_TEXT]
-        self.privacy = Privacy.of(asked, data, self.records.get("prepare_data"))
+        configs = [r.config for stage, r in read_run(folder).items() if stage in WITH_TEXT]
+        self.privacy = Privacy.of(asked, configs, self.records.get("prepare_data"))
 
     @property
     def training(self) -> str:
@@ -117,7 +117,7 @@ def _belonging(folder: Path) -> dict[str, Record]:
 def _side_by_side(before: Row, after: Row) -> Row:
     row = {"question": before["question"], "answer": before["answer"]}
     row |= {"before": before["completion"], "after": after["completion"]}
-    for name in ("lenient", "strict", "tokens", "finished", "reward"):
+    for name in ("lenient", "strict", "tokens", "finished", "reward", "transcript"):
         if name in before:
             row |= {f"before_{name}": before[name], f"after_{name}": after[name]}
     if scorer := before.get("scorer"):

@@ -75,7 +75,7 @@ class WandbTracker(AbstractContextManager):
     @cached_property
     def _privacy(self) -> Privacy:
         prepared = finished_record(self._folder / "prepare_data")
-        return Privacy.of(self._asked, [self._settings["data"]], prepared)
+        return Privacy.of(self._asked, [self._settings], prepared)
 
     def _log(self, row: Row) -> None:
         self._rows.append(row)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from drgrpo.config.data import GENERATED
+from drgrpo.data.transcripts import as_text
 from drgrpo.records.record import Record
 
 PUBLIC_DATA = (GENERATED, "openai/gsm8k")
 GSM8K = "1aac28b2fa4127f8158ac1531f0fc166c86824a77e23e9d81c7a7db0bc8922e2"  # its content_hash
 TEXT = frozenset({"problems", "completions"})
-PROBLEM_COLUMNS = ("question", "answer", "messages")
+TRANSCRIPTS = ("transcript", "before_transcript", "after_transcript")
+PROBLEM_COLUMNS = ("question", "answer", "messages", *TRANSCRIPTS)  # tools' results are data
 # The page escapes all text, so no completion can pass for a heading.
 COMPLETIONS_SECTION = re.compile(r'(<h2 id="completions">.*?</h2>).*?(?=<h2|\Z)', re.DOTALL)
 LEFT_OUT = "<p>These stay in the run's folder unless <code>wandb.upload</code> asks for them.</p>"
@@ -23,13 +25,16 @@ class Privacy:
 
     @classmethod
     def of(
-        cls, asked: Collection[str] | None, data: Iterable[str], prepared: Record | None
+        cls,
+        asked: Collection[str] | None,
+        configs: Iterable[Mapping[str, Any]],
+        prepared: Record | None,
     ) -> Self:
-        """`data` is that setting of each stage. A local copy of GSM8K is known by its content."""
+        """`configs` are those of the stages. A local copy of GSM8K is known by its content."""
         public = set(PUBLIC_DATA)
         if prepared and prepared.details.get("content_hash") == GSM8K:
             public.add(prepared.config["data"])
-        default = TEXT if public.issuperset(data) else ()
+        default = TEXT if all(c["data"] in public and not _has_tools(c) for c in configs) else ()
         return cls(frozenset(default if asked is None else asked))
 
     def files(self, record: Record) -> list[str]:
@@ -39,10 +44,21 @@ class Privacy:
         if "completions" not in self.allowed:
             return []
         hidden = () if "problems" in self.allowed else PROBLEM_COLUMNS
-        return [{name: row[name] for name in row if name not in hidden} for row in rows]
+        return [
+            {
+                name: as_text(row[name]) if name in TRANSCRIPTS else row[name]
+                for name in row
+                if name not in hidden
+            }
+            for row in rows
+        ]
 
     def report(self, page: str) -> str:
         return page if self.allowed >= TEXT else COMPLETIONS_SECTION.sub(rf"\1{LEFT_OUT}", page)
+
+
+def _has_tools(config: Mapping[str, Any]) -> bool:
+    return any(config.get("environment", {}).get(name) for name in ("tools", "factory"))
 
 
 def _held_in(stage: str, name: str) -> frozenset[str]:
