@@ -396,3 +396,5 @@ def test_a_measure_counts_in_any_spelling_marked_or_not(form):
     for said in ("12 cm", "12 km", "12 feet"):
         assert not is_correct(form % said, "12 m")
         assert is_correct(form % said, "12")
+    for said in ("12cm", "12 cm", "12", "12 mm"):
+        assert is_correct(form % said, "12cm") == (said != "12 mm")

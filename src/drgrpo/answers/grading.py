@@ -15,6 +15,7 @@ from drgrpo.answers.numbers import (
     same_measure,
     same_number,
     same_unit,
+    with_spaced_measure,
 )
 
 
@@ -44,7 +45,7 @@ def stated(completion: str, marker: Marker | None) -> tuple[Fraction | None, str
 
 
 def matches(completion: str, reference: str, marker: Marker | None) -> bool:
-    text, number, unit = read_reference(reference)
+    text, number, unit = read_reference(with_spaced_measure(reference))
     if number is None:
         return _matches_text(completion, text, marker)
     given, span = stated(completion, marker)

@@ -56,6 +56,7 @@ _MEASURES = {
     )
     for name in names.split()
 }
+_GLUED = re.compile(r"(-?[\d.,]++)([a-z]{2,})")
 _OPENING_WORD = re.compile(r" *([a-z]+)\b(?! ?/| per\b)")  # a rate is no plain measure
 
 
@@ -140,6 +141,12 @@ def same_unit(span: str, unit: str) -> bool:
         for text in (re.split(r"\d", plain(span))[-1], unit)
     )
     return asked <= said or not said - {*_SCALES, "in", "all", "total"}
+
+
+def with_spaced_measure(text: str) -> str:
+    """`12cm` is `12 cm`. A single letter may be a variable."""
+    glued = _GLUED.fullmatch(text)
+    return f"{glued[1]} {glued[2]}" if glued and glued[2].removesuffix("s") in _MEASURES else text
 
 
 def same_measure(text: str, unit: str) -> bool | None:
