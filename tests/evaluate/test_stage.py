@@ -101,6 +101,12 @@ def test_weights_or_a_split_that_are_not_the_recorded_ones_are_refused(config, t
         evaluate(config, config.folder("evaluate"))
 
 
+def test_a_start_model_that_is_gone_is_not_sought_on_the_hub(config, tiny_model):
+    put_trained(config, tiny_model())
+    with pytest.raises(UserError, match="folder tiny is gone: give its new path"):
+        evaluate(config.model_copy(update={"model": "tiny"}), config.folder("evaluate"))
+
+
 def test_before_is_the_revision_that_was_trained_from(config, tiny_model, monkeypatch):
     repository = Path("hub/models--someone--tiny").absolute()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))

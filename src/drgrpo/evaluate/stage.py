@@ -7,6 +7,7 @@ from pathlib import Path
 from drgrpo.config import Config
 from drgrpo.data.prepare import content_hash, load_split
 from drgrpo.episodes.environments import Environments
+from drgrpo.errors import UserError
 from drgrpo.evaluate.answering import Answerer
 from drgrpo.evaluate.scores import headline_values, summarise
 from drgrpo.evaluate.wording import in_words
@@ -29,6 +30,10 @@ def evaluate(config: Config, folder: Path) -> Outcome:
 
     # The hub's model may have changed since training.
     revision = None if Path(config.model).is_dir() else read_record(trained.parent).model_revision
+    if revision and revision.startswith("sha256:"):
+        raise UserError(
+            f"the start model's folder {config.model} is gone: give its new path as `model`"
+        )
     with Environments(config.environment) as environments:
         rewards = Rewards(config.reward, environments.rewards, config.prompt)
         answerer = Answerer(config, rewards, problems, revision, environments)
