@@ -103,8 +103,8 @@ def test_with_the_hub_down_the_cache_is_used_or_the_setting_named(hub, refusal, 
 def test_with_the_hub_down_a_commit_loads_from_a_cache_that_transformers_filled(hub, tmp_path):
     load_model(MODEL)
     stop(hub)
-    (listings,) = tmp_path.glob("hub/*/trees")
-    shutil.rmtree(listings)
+    for listings in tmp_path.glob("hub/*/trees"):  # which only `snapshot_download` leaves
+        shutil.rmtree(listings)
     assert load_model(MODEL, COMMIT).config.model_type == "qwen2"
 
 
