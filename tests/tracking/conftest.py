@@ -152,6 +152,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path, caplog):
     """None of the user's W&B settings. Even the cloud metadata address is the stand-in's."""
+    import wandb
+
+    wandb.teardown()  # another test's service, whose address would be put back after it has ended
     for name in list(os.environ):
         if name.startswith(("WANDB", "NETRC", "XDG")) and name != "WANDB_ERROR_REPORTING":
             monkeypatch.delenv(name)
@@ -163,8 +166,6 @@ def server(monkeypatch, tmp_path, caplog):
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", f"{server.url}/metadata")
         yield server
-        import wandb
-
         wandb.teardown()  # which forgets the key and the server
         server.shutdown()
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
