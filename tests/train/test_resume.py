@@ -73,7 +73,9 @@ def test_ten_kills_change_nothing(tiny_run_script, tiny_model_folder, outputs, u
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_saves_and_stops(stop_at, resumes_exactly, number):
+def test_a_signal_saves_and_stops(stop_at, resumes_exactly, number, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     handler = signal.getsignal(number)
     stop_at(5, number)
     assert [path.name for path in saved()] == ["step-00000004", "step-00000005"]
