@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +8,10 @@ from hypothesis import settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would fight over the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+gc.set_threshold(200_000)
+CHILDREN = str(Path(__file__).parent / "support/children")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), CHILDREN]))
 
 pytest_plugins = ["calling", "made_up", "project", "training"]
 

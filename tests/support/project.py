@@ -7,10 +7,14 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from contextlib import chdir
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
+
+from drgrpo import cli
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -37,6 +41,21 @@ def snakemake(*words, snakefile=ROOT / "Snakefile", **options):
 
 def drgrpo(*words, **options):
     return command(BIN / "drgrpo", *words, **options)
+
+
+def drgrpo_here(*words, succeeds=True):
+    """In this process, which has imported torch already."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        redirect_stdout(printed := StringIO()),
+        redirect_stderr(printed),
+        pytest.raises(SystemExit) as stop,
+    ):
+        patch.setattr(sys, "argv", ["drgrpo", *map(str, words)])
+        cli.main()
+    output = printed.getvalue() + str(stop.value.code or "")
+    assert (not stop.value.code) == succeeds, output
+    return output
 
 
 def planned(*words, **options):
@@ -82,11 +101,17 @@ def tiny_task():
 
 @pytest.fixture(scope="session")
 def reproduced_once(tmp_path_factory):
-    with chdir(tmp_path_factory.mktemp("reproduced")):
-        unpack_stored()
-        shutil.rmtree("results")
-        output = snakemake("reproduce", *TINY, "--config", "run=1.10", WANDB_MODE="offline")
-        return Path.cwd(), output
+    """Once for all of xdist's workers, whose folders lie side by side."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "reproduced"
+    folder.mkdir(exist_ok=True)
+    with chdir(folder), FileLock(folder.with_suffix(".lock")):
+        if not (output := folder.with_suffix(".txt")).exists():
+            unpack_stored()
+            shutil.rmtree("results")
+            words = "reproduce", *TINY, "--config", "run=1.10"
+            output.write_text(snakemake(*words, WANDB_MODE="offline"))
+    return folder, output.read_text()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from project import TINY, contents, drgrpo, planned, snakemake, started
+from project import TINY, contents, drgrpo, drgrpo_here, planned, snakemake, started
 
 import drgrpo as package
 from drgrpo.audit.findings import audit
@@ -36,9 +36,9 @@ def test_other_settings_keep_the_run_that_they_replace_until_it_is_cleaned(finis
     assert started(snakemake(*TINY, *RUN)) == [], "the first settings bring their results back"
     assert contents(finished) == before
     assert contents(finished / "replaced/2") == second
-    assert "1.10/replaced/2" in drgrpo("runs")
+    assert "1.10/replaced/2" in drgrpo_here("runs")
 
-    drgrpo("clean", "1.10")
+    drgrpo_here("clean", "1.10")
     assert contents(finished) == before
     assert not any((finished / "replaced").iterdir())
 
@@ -63,9 +63,12 @@ def test_a_killed_rerun_leaves_them_whole_and_the_same_command_carries_on(finish
     assert contents(finished / "replaced/1") == before
 
 
-def test_a_rerun_that_fails_after_new_data_keeps_the_run_and_its_settings(finished):
-    before = contents(finished)
-    snakemake(*RUN, "dataset={seed: 1}", succeeds=False, FAIL_AT="0")
+def test_a_rerun_that_fails_after_new_data_keeps_the_run_and_its_settings(finished, monkeypatch):
+    before, other = contents(finished), ("run=1.10", "dataset.seed=1")
+    with monkeypatch.context() as failing:
+        failing.setenv("FAIL_AT", "0")
+        drgrpo_here("prepare_data", *other)
+        assert "low_ids raised" in drgrpo_here("train", *other, succeeds=False)
     assert contents(finished / "replaced/1") == before
     assert started(snakemake(*RUN)) == []
     assert contents(finished) == before
@@ -73,25 +76,26 @@ def test_a_rerun_that_fails_after_new_data_keeps_the_run_and_its_settings(finish
 
 def test_a_run_can_start_from_its_own_model(finished):
     before = contents(finished)
-    snakemake("evaluate", *TINY, *RUN, "model=results/1.10/train/model")
+    snakemake("train", *TINY, *RUN, "model=results/1.10/train/model")
+    drgrpo_here("evaluate", "run=1.10")
     assert contents(finished / "replaced/1") == before
     assert read_record(finished / "evaluate").config["model"].endswith("replaced/1/train/model")
-    assert "Left results/1.10/replaced/1" in drgrpo("clean", "1.10")
+    assert "Left results/1.10/replaced/1" in drgrpo_here("clean", "1.10")
     assert planned("evaluate", *RUN) == set()
 
 
 def test_a_stage_alone_needs_only_the_runs_name(finished):
     before = contents(finished)
-    assert started(drgrpo("evaluate", "run=1.10")) == ["evaluate"]
+    assert started(drgrpo_here("evaluate", "run=1.10")) == ["evaluate"]
     assert contents(finished)["evaluate/after.jsonl"] == before["evaluate/after.jsonl"]
     assert contents(finished / "replaced/1") == before
     assert started(drgrpo("report", "--upstream", "run=1.10")) == ["report"]
-    assert "other values of steps" in drgrpo("evaluate", "run=1.10", "steps=9", succeeds=False)
+    assert "other values of steps" in drgrpo_here("evaluate", "run=1.10", "steps=9", succeeds=False)
 
 
 def test_the_same_data_prepared_again_leaves_the_run_finished(finished):
     before = contents(finished)
-    assert "gave the same result" in drgrpo("prepare_data", "run=1.10")
+    assert "gave the same result" in drgrpo_here("prepare_data", "run=1.10")
     assert started(snakemake("--forcerun", "prepare_data", *RUN)) == ["prepare_data"]
     assert contents(finished) == before
     assert audit(finished) == []
@@ -116,8 +120,8 @@ def test_evaluating_a_run_of_fit_gives_a_command_that_scores_it_and_leaves_it(ti
     data = settings.pop("data")
     package.fit([{"question": "1 + 1?", "answer": 2}], **settings)
     before = contents("results/python")
-    refusal = drgrpo("evaluate", "run=python", succeeds=False)
-    drgrpo(*refusal.partition("with: drgrpo ")[2].replace("FILE", data).split())
+    refusal = drgrpo_here("evaluate", "run=python", succeeds=False)
+    drgrpo_here(*refusal.partition("with: drgrpo ")[2].replace("FILE", data).split())
     (score,) = Path("results/python/scores").iterdir()
     assert (score / "after.jsonl").exists()
     shutil.rmtree(score.parent)

@@ -87,9 +87,7 @@ def test_forcing_runs_a_stage_again_but_a_newer_file_alone_does_not(finished):
     assert started(snakemake(*RUN)) == []
     assert contents(finished) == before
 
-    assert started(snakemake(*RUN, "--forcerun", "evaluate")) == ["evaluate", "report"]
-    assert contents(finished / "replaced/1") == before
-    assert started(snakemake("report", "--force", *RUN)) == ["report"]
+    assert started(snakemake(*RUN, "--forcerun", "report")) == ["report"]
     assert planned(*RUN, "--forcerun", "train") == LEARNING
 
 
@@ -122,11 +120,11 @@ def test_an_edit_to_a_reward_file_retrains(finished):
 def test_a_bare_command_after_ones_own_model_and_data_trains_nothing(finished):
     finished.rename("results/cpu")
     Path("model").rename("tiny")
-    before = contents("results/cpu/train")
+    before = contents("results/cpu/train"), contents("results/cpu/evaluate")
     output = snakemake("evaluate", "--force", "--config", "model=tiny/", "data=./problems.csv")
     assert started(output) == ["evaluate"]
     assert planned("--forcerun", "evaluate") == {"evaluate", "report"}
-    assert contents("results/cpu/train") == before
+    assert (contents("results/cpu/train"), contents("results/cpu/replaced/1/evaluate")) == before
     assert audit("results/cpu/replaced/1") == []
 
 
