@@ -43,19 +43,18 @@ def of_source(text: str) -> str:
 @cache
 def of_code(*entries: str) -> str:
     """Of the functions `module:name`, and of every definition of ours that they lead to."""
-    found: dict[str, list[str]] = {}
-    waiting = [entry.replace(":", ".") for entry in entries]
+    found, seen = set[str](), set[str]()
+    waiting = {entry.replace(":", ".") for entry in entries}
     while waiting:
-        package, *parts = waiting.pop().split(".")
+        seen.add(dotted := waiting.pop())
+        package, *parts = dotted.split(".")
         if package == KERNELS.name:  # which finds its sources by name, so all of it counts
-            found[package] = [_of_kernels()]
+            found.add(_of_kernels())
         elif package == PACKAGE.name and parts and parts[0] not in PLUMBING:
-            path, name = _locate(parts)
-            if (key := f"{path.relative_to(PACKAGE)}:{name}") not in found:
-                statements, names = _definition(path, name)
-                found[key] = list(map(_meaning, statements))
-                waiting += names
-    return of_value(sorted({text for texts in found.values() for text in texts}))
+            statements, names = _definition(*_locate(parts))
+            found.update(map(_meaning, statements))
+            waiting |= {*names} - seen
+    return of_value(sorted(found))
 
 
 def _locate(parts: list[str]) -> tuple[Path, str | None]:
@@ -68,6 +67,7 @@ def _locate(parts: list[str]) -> tuple[Path, str | None]:
     return path / "__init__.py", next(iter(parts), None)
 
 
+@cache
 def _definition(path: Path, name: str | None) -> tuple[list[ast.stmt], list[str]]:
     """What defines `name` or runs on import, and the dotted names that this uses."""
     body, scope = _parse(path)
