@@ -43,7 +43,7 @@ OLDER = {"small": 4, "wide": 10}
 VLLM = {"small": 12, "wide": 20, "ragged": 20} | LONG
 BATCH = {"small": 8, "wide": 16}
 TRL = {"small": 20, "wide": 52}
-TRL_VLLM = {"small": 24, "wide": 56, "real": 74, "tools": 48}
+TRL_VLLM = {"small": 24, "wide": 56, "real": 74, "tools": 74}
 REAL = {"real": 46, "tools": 32}
 
 PORTABLE = "sm_86"

@@ -70,8 +70,6 @@ def make_task(model: str) -> Task:
         group_size=16,
         new_tokens=256,
         model=model,
-        cache_gib=9,  # for vLLM: every row at the cap, with a group's prompt once
-        memory_cap_gib=48,
         update=UpdateConfig(learning_rate=1e-8),  # so that every step samples the start model
     )
 

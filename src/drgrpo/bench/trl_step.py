@@ -70,7 +70,6 @@ def make_trainer(
     work = work or _fixed_work(model, task, 0)
     on_gpu = model.device.type == "cuda"
     card_gib = torch.cuda.mem_get_info()[1] / 2**30 if on_gpu else 0
-    card_gib = min(card_gib, task.memory_cap_gib or card_gib)
     micro_batch = min(task.rows, next(n for gib, n in MICRO_BATCHES.items() if card_gib >= gib))
     config = GRPOConfig(
         output_dir=gettempdir(),  # nothing is saved
