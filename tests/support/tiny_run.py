@@ -63,7 +63,8 @@ def die_within(function, entries, calls):
 
 def run_killed(model):
     # Each try is a fork, and so is spared these.
-    for slow in ("torch._dynamo", "transformers.models.qwen2.modeling_qwen2", "drgrpo.train.stage"):
+    ours = "drgrpo.stages.running", "drgrpo.train.stage", "drgrpo.train.closures"
+    for slow in ("datasets", "torch._dynamo", "transformers.models.qwen2.modeling_qwen2", *ours):
         importlib.import_module(slow)
     fingerprint.of_code("drgrpo.train.stage:train")
     rng = random.Random(0)
