@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from drgrpo.config.load import load_config
 from drgrpo.train.checkpoints import Checkpoints
+from drgrpo.train.pace import is_milestone
 
 LINEAR = {"steps": 20, "update.schedule": "linear", "update.learning_rate": 1e-3}
 
@@ -41,6 +43,12 @@ def test_a_limit_that_binds_takes_a_linear_rate_down_to_zero(timed_run, caplog):
     following = [1e-3 * (1 - row["seconds"] / 360) for row in rows[2:-1]]
     assert [row["learning_rate"] for row in rows[3:]] == pytest.approx(following)
     assert "train.max_minutes will end training first, at 0:06:00" in caplog.text
+
+
+def test_under_a_limit_a_fifth_of_the_way_goes_by_the_clock():
+    config = load_config({"steps": 1000, "train": {"max_minutes": 10}})
+    rows = [{"step": step, "seconds": 11.0 * step, "expected_seconds": 11e3} for step in range(55)]
+    assert [n for n in range(3, 55) if is_milestone(config, rows[: n + 1])] == [3, 11]
 
 
 def test_a_slow_run_saves_by_the_clock(timed_run, monkeypatch):

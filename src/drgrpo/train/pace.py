@@ -1,5 +1,6 @@
 """How long a run will take, and the learning rate that follows from its steps or its time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from statistics import median_low
@@ -14,12 +15,12 @@ def expected_seconds(
 ) -> float | None:
     """What `seconds` will be at the last of all the steps, from the rows of those taken so far.
 
-    The pace is that of the later half, as completions change length and the first steps warm up.
+    The pace is that of the last quarter, as completions change length fastest early on.
     """
     step, every = int(rows[-1]["step"]), config.train.validate_every
     if step < FIRST_ESTIMATE:
         return None
-    recent = rows[-min(step - step // 2, 100) :]
+    recent = rows[-min(max(2, step // 4), 100) :]
     pace = median_low(row["step_seconds"] for row in recent if "step_seconds" in row)
     validations = (config.steps - 1) // every - (step - 1) // every
     return rows[-1]["seconds"] + (config.steps - step) * pace + validations * validation_seconds
@@ -32,6 +33,17 @@ def learning_rate(config: Config, step: int, last: Mapping[str, float]) -> float
         used = max(used, last["seconds"] / limit)
     falling = 1 - used if update.schedule == "linear" else 1
     return update.learning_rate * falling * min(1, step / (update.warmup_steps + 1))
+
+
+def is_milestone(config: Config, rows: Sequence[Mapping[str, float]]) -> bool:
+    """Whether the last row has the first estimate, or is a fifth of the way to the end."""
+
+    def is_past_a_fifth(row: Mapping[str, float]) -> bool:
+        return row["step"] >= config.steps // 5 or row["seconds"] >= limit / 5
+
+    *_, before, last = rows
+    limit = _binding_limit(config, last) or math.inf
+    return last["step"] == FIRST_ESTIMATE or is_past_a_fifth(last) > is_past_a_fifth(before)
 
 
 def forecast(config: Config, row: Mapping[str, float]) -> str:

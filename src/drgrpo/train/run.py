@@ -143,8 +143,10 @@ class Run:
                 self.best_weights[name] = weight.detach().to("cpu", copy=True)
 
     def _tell(self, row: Row) -> None:
-        early = row["step"] in (pace.FIRST_ESTIMATE, self.config.steps // 5)
-        if "expected_seconds" in row and (early or self._validation_is_due()) and not self._done():
+        estimated = "expected_seconds" in row and not self._done()
+        if estimated and (
+            self._validation_is_due() or pace.is_milestone(self.config, self.state.metrics)
+        ):
             log.info("%s", pace.forecast(self.config, row))
         for metric, warning in advice(self.state.metrics, self.config).items():
             if metric not in self._advised:
