@@ -133,14 +133,24 @@ def test_the_decimal_mark_settles_an_ambiguous_number(read, mark, answer):
         ("cp1250", "Ile jabłek ma Łukasz, jeśli kupił pięć?"),
         ("cp1250", "Kolik jablek má Jiří, když koupí čtyři?"),
         ("cp1251", "Сколько?"),
+        ("cp1252", "How many piñatas?"),  # which looks like cp1250
         ("cp1254", "Ayşe'nin kaç elması var?"),  # noqa: RUF001
         ("gb18030", "小明有几个苹果"),
     ],
 )
-def test_another_code_page_is_read_and_named(read, suffix, encoding, question, caplog):
+def test_a_doubtful_code_page_must_be_named(read, suffix, encoding, question):
     text = {"csv": 'question,answer\n"%s",4', "jsonl": '\n{"question": "%s", "answer": 4}'}[suffix]
-    assert read(f"a.{suffix}", (text % question).encode(encoding)) == [Problem(question, "4")]
-    assert f"read as {encoding}" in caplog.text
+    saved = f"a.{suffix}", (text % question).encode(encoding)
+    with pytest.raises(UserError, match=f"line 2: .*dataset.encoding .*{encoding}"):
+        read(*saved)
+    assert read(*saved, encoding=encoding) == [Problem(question, "4")]
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_stray_byte_garbles_no_other_line(read, rows):
+    sound = "question,answer\n" + "Un café à 3 €?,4\n" * rows
+    with pytest.raises(UserError, match=f"line {rows + 2}: not UTF-8"):
+        read("a.csv", sound.encode() + b"It\x92s,4\n")
 
 
 def test_a_named_encoding_is_used(read):
@@ -163,9 +173,8 @@ def test_a_workbook_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("question", ["¿Cuántos años?", "It costs £3", "3 × 4 ÷ 2", "Größe für"])
-def test_western_text_is_read_with_a_warning(read, question, caplog):
+def test_western_text_is_read(read, question):
     assert read("a.csv", f"question,answer\n{question},4".encode("cp1252"))[0].question == question
-    assert "read as cp1252" in caplog.text
 
 
 def test_an_unknown_encoding_is_refused_as_a_setting():

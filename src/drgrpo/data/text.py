@@ -1,7 +1,6 @@
 """Decodes a text file as editors and spreadsheets save it."""
 
 import gzip
-import logging
 import re
 from pathlib import Path
 
@@ -9,8 +8,6 @@ import chardet
 
 from drgrpo.data import limits
 from drgrpo.errors import UserError
-
-log = logging.getLogger(__name__)
 
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 WINDOWS = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1257", "gb18030", "cp932", "cp949")
@@ -29,7 +26,7 @@ def read_text(path: Path, encoding: str | None) -> str:
         compat_names=False,
     )["encoding"]
     if codec in WINDOWS:
-        log.warning("%s is not Unicode, and is read as %s; dataset.encoding sets it", path, codec)
+        _require_one_reading(path, raw, codec)
     try:
         text = raw.decode(codec or encoding or "utf-8")
     except UnicodeError as error:
@@ -40,3 +37,14 @@ def read_text(path: Path, encoding: str | None) -> str:
     # Joined files have a mark at each seam, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a\x00")
     return re.sub(r"\r\r\n|\r\n?", "\n", text)  # the first is Python's csv on Windows
+
+
+def _require_one_reading(path: Path, raw: bytes, guess: str) -> None:
+    """A few accents are too little to tell code pages apart, or from UTF-8 with a stray byte."""
+    is_western = raw.decode(guess, "replace") == raw.decode("cp1252", "replace")
+    if not (is_western and raw.decode(errors="ignore").isascii()):
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise UserError(
+            f"{path}, line {line}: not UTF-8, and its encoding is in doubt. Save it as UTF-8, or "
+            f"set dataset.encoding (it looks like {guess}; Western Windows saves cp1252)"
+        )
