@@ -1,4 +1,4 @@
-# SmolLM2-1.7B-Instruct with LoRA on GSM8K, for three and a half minutes. docs/models.md has the result.
+# SmolLM2-1.7B-Instruct with LoRA on GSM8K, for three and a half minutes.
 preset: gpu
 run: lora
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct

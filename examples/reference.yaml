@@ -1,5 +1,4 @@
-# Version 0.1's recipe for SmolLM2-360M-Instruct on GSM8K: the ablation in results/reference/.
-# docs/learning.md has the command.
+# Plain Dr. GRPO for SmolLM2-360M-Instruct on GSM8K: small steps, every completion, no bonus.
 preset: gpu
 run: smollm2
 model: HuggingFaceTB/SmolLM2-360M-Instruct
