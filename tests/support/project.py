@@ -1,6 +1,7 @@
 """A user's working folder, and the real commands run in it."""
 
 import hashlib
+import multiprocessing
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import tarfile
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import pytest
 from filelock import FileLock
@@ -39,6 +41,28 @@ def snakemake(*words, snakefile=ROOT / "Snakefile", **options):
     return command(BIN / "snakemake", "-c1", "-s", snakefile, *words, **options)
 
 
+def snakemake_forked(*words):
+    """Spares it the imports, and the reading of our source."""
+    from snakemake.cli import main
+
+    from drgrpo.stages.changes import STAGES, _code
+
+    def run():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        sys.stdout = sys.stderr = printed
+        main(["-c1", "-s", *map(str, (ROOT / "Snakefile", *words))])
+
+    list(map(_code, STAGES))
+    with TemporaryFile("w+", buffering=1) as printed:
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        child.join()
+        printed.seek(0)
+        output = printed.read()
+    assert child.exitcode == 0, output
+    return output
+
+
 def drgrpo(*words, **options):
     return command(BIN / "drgrpo", *words, **options)
 
@@ -60,7 +84,8 @@ def drgrpo_here(*words, succeeds=True):
 
 def planned(*words, **options):
     """The stages that Snakemake would run."""
-    output = snakemake("--dry-run", *words, **options)
+    output = (snakemake if options else snakemake_forked)("--dry-run", *words, **options)
+    assert "Job stats" in output or "Nothing to be done" in output, output
     return set(re.findall(r"^rule (\w+?)(?:_other)?:", output, re.MULTILINE)) - {"reproduce"}
 
 

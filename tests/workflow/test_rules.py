@@ -6,7 +6,17 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from project import TINY, contents, copy_checkout, drgrpo, planned, snakemake, started
+from project import (
+    TINY,
+    contents,
+    copy_checkout,
+    drgrpo,
+    drgrpo_here,
+    planned,
+    snakemake,
+    snakemake_forked,
+    started,
+)
 
 from drgrpo.audit.findings import audit
 from drgrpo.config.load import load_config, read_settings
@@ -34,7 +44,7 @@ def test_reproduce_runs_each_stage_once_and_ends_with_its_results(reproduced_onc
     assert not re.search(r"jobid|Job stats|Building DAG|steps \(\d+%\) done", output)
     assert len(list(finished.rglob("*.wandb"))) == 1
     assert audit(finished) == []
-    assert re.search(r"^1.10 +model +4 +finished +test accuracy", drgrpo("runs"), re.MULTILINE)
+    assert re.search(r"^1.10 +model +4 +finished +test accuracy", drgrpo_here("runs"), re.MULTILINE)
 
 
 def test_a_finished_run_has_nothing_to_redo_however_it_is_named(finished):
@@ -51,13 +61,13 @@ def test_looking_shows_real_files_and_writes_nothing(finished):
         return {path: path.stat().st_mtime_ns for path in Path("results").rglob("*")}
 
     before = everything()
-    rows = [line.split("\t") for line in snakemake("--summary", *RUN, "seed=1").splitlines()]
+    rows = [line.split("\t") for line in snakemake_forked("--summary", *RUN, "seed=1").splitlines()]
     states = {row[0]: row[-2:] for row in rows}
     assert states["results/1.10/prepare_data/test.jsonl"] == ["ok", "no update"]
     assert states["results/1.10/train/model"] == ["updated input files", "update pending"]
     assert states["results/1.10/report/report.html"][1] == "update pending"
 
-    graph = snakemake("--dag", "dot", *RUN, "seed=1")
+    graph = snakemake_forked("--dag", "dot", *RUN, "seed=1")
     names = dict(re.findall(r'(\d+)\[label = "(\w+)', graph))
     edges = {(names[a], names[b]) for a, b in re.findall(r"(\d+) -> (\d+)", graph)}
     for stage in ("train", "evaluate"):
@@ -143,12 +153,12 @@ def test_a_sweeps_members_use_the_same_rules_and_a_prompt_stays_text(tiny_task):
 
 def test_the_report_and_the_upload_wait_for_what_is_asked_for_with_them(finished):
     assert planned("report", "compare_peers", *RUN) == {"compare_peers", "report"}
-    output = snakemake("--dry-run", "publish", "reproduce", *RUN)
+    output = snakemake_forked("--dry-run", "publish", "reproduce", *RUN)
     assert "rule publish:\n    input: results/1.10/report/record.json" in output
 
 
 def test_gpu_stages_take_the_one_gpu_and_all_the_cores(tiny_task):
-    output = snakemake("--dry-run", "-c8", *TINY, "--config", "gpu=A10G")
+    output = snakemake_forked("--dry-run", "-c8", *TINY, "--config", "gpu=A10G")
     jobs = dict(re.findall(r"^rule (\w+):\n((?: .*\n)+)", output, re.MULTILINE))
     alone = {name for name, text in jobs.items() if "gpu=1" in text and "threads: 8" in text}
     assert jobs.keys() - alone == {"prepare_data", "report", "reproduce"}
