@@ -24,7 +24,7 @@ reproduce: .venv/installed
 	$(IN_VENV) snakemake reproduce --cores $(CORES) $(ARGS)
 
 test: .venv/installed-dev
-	$(IN_VENV) pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(IN_VENV) pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(IN_VENV) ruff check .

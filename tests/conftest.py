@@ -1,4 +1,5 @@
 import gc
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +50,12 @@ TRAITS = {
         "rms_norm_eps": 0.01,
     },
 }
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest folders first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("released", "train", "workflow"))
+    gc.freeze()  # or every collection would walk all that has been imported
 
 
 def pytest_runtest_setup(item):
