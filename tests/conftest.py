@@ -1,5 +1,4 @@
 import gc
-import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,7 +54,6 @@ TRAITS = {
 def pytest_collection_modifyitems(items):
     """The slowest folders first, so that the workers end together."""
     items.sort(key=lambda item: item.path.parent.name not in ("released", "train", "workflow"))
-    gc.freeze()  # or every collection would walk all that has been imported
 
 
 def pytest_runtest_setup(item):

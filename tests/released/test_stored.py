@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from project import TINY, contents, drgrpo, snakemake, started, unpack_stored
+from project import TINY, contents, drgrpo_here, planned, unpack_stored
 from safetensors.torch import load_file
 
 import drgrpo as package
@@ -79,7 +79,7 @@ def test_a_run_and_its_export_open_and_pass_their_audit():
     assert audit("export") == []
     assert len(read_problems("results/finished/prepare_data/train.jsonl")) == 24
     load_model("results/finished/train/model")
-    rows = {line.split()[0]: line for line in drgrpo("runs").splitlines()}
+    rows = {line.split()[0]: line for line in drgrpo_here("runs").splitlines()}
     assert "finished" in rows["finished"].removeprefix("finished")
     assert "2 of 4  stopped" in rows["stopped"]
     assert "trained" in rows["python"]
@@ -100,7 +100,8 @@ def test_a_report_is_made_again_and_nothing_else():
     before = contents("results/finished/train")
     Path("results/finished/prepare_data/record.json").touch()  # as a copy of the folder might
     shutil.rmtree("results/finished/report")
-    assert started(snakemake(*TINY, "--config", "run=finished")) == ["report"]
+    assert planned(*TINY, "--config", "run=finished") == {"report"}
+    drgrpo_here("report", *TINY, "run=finished")
     assert contents("results/finished/train") == before
     assert audit("results/finished") == []
     assert changes(resolve({"run": "finished", "gpu": None}).config, "evaluate") == []
@@ -214,7 +215,7 @@ def test_a_run_with_the_grader_off_shows_no_accuracy():
     results = Results(folder, current_records(folder))
     assert results.scores_in_words[0].name == "reward"
     assert "Test accuracy" not in render(results)
-    assert drgrpo("runs").count("test accuracy") == 1  # that of the run `lora`
+    assert drgrpo_here("runs").count("test accuracy") == 1  # that of the run `lora`
 
 
 @only("92c1667")

@@ -24,8 +24,10 @@ def kill(completions, trainer_state):
 
 def test_other_settings_keep_the_run_that_they_replace_until_it_is_cleaned(finished):
     before = contents(finished)
-    output = snakemake(*RUN, "seed=1")
-    assert started(output) == ["train", "evaluate", "report"]
+    output = snakemake("train", *RUN, "seed=1")
+    assert planned(*RUN) == {"evaluate", "report"}
+    for stage in ("evaluate", "report"):
+        drgrpo_here(stage, "run=1.10")
     assert "It will replace a result that differs in seed" in output
     assert "kept in results/1.10/replaced/1/train. `drgrpo clean 1.10` removes it" in output
     second = contents(finished)

@@ -48,7 +48,7 @@ def test_reproduce_runs_each_stage_once_and_ends_with_its_results(reproduced_onc
 
 
 def test_a_finished_run_has_nothing_to_redo_however_it_is_named(finished):
-    assert "Nothing to be done" in snakemake(*TINY, *RUN)
+    assert "Nothing to be done" in snakemake_forked(*TINY, *RUN)
     assert planned("--configfile", finished / "config.yaml") == set()
     Path("problems.csv").touch()
     shutil.rmtree(".snakemake")

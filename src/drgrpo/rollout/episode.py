@@ -34,9 +34,9 @@ class Episode:
         # The prompt's last token is a row's first input, so one kind of step draws every token.
         self.slot, self.cached = NO_SLOT, 0  # how many of its inputs the slot holds
 
-    def append(self, *more: np.ndarray) -> None:
-        """Tokens, their log-probs and whether they were sampled."""
+    def append(self, tokens: np.ndarray, logprobs: np.ndarray, sampled: np.ndarray) -> None:
         if len(self.tokens):
-            so_far = self.tokens, self.logprobs, self.sampled
-            more = tuple(map(np.concatenate, zip(so_far, more, strict=True)))
-        self.tokens, self.logprobs, self.sampled = more
+            tokens = np.concatenate([self.tokens, tokens])
+            logprobs = np.concatenate([self.logprobs, logprobs])
+            sampled = np.concatenate([self.sampled, sampled])
+        self.tokens, self.logprobs, self.sampled = tokens, logprobs, sampled
