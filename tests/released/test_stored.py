@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from project import TINY, contents, drgrpo_here, planned, unpack_stored
+from project import TINY, contents, drgrpo_here, snakemake, started, unpack_stored
 from safetensors.torch import load_file
 
 import drgrpo as package
@@ -100,8 +100,7 @@ def test_a_report_is_made_again_and_nothing_else():
     before = contents("results/finished/train")
     Path("results/finished/prepare_data/record.json").touch()  # as a copy of the folder might
     shutil.rmtree("results/finished/report")
-    assert planned(*TINY, "--config", "run=finished") == {"report"}
-    drgrpo_here("report", *TINY, "run=finished")
+    assert started(snakemake(*TINY, "--config", "run=finished")) == ["report"]
     assert contents("results/finished/train") == before
     assert audit("results/finished") == []
     assert changes(resolve({"run": "finished", "gpu": None}).config, "evaluate") == []
