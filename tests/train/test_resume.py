@@ -216,3 +216,12 @@ def test_a_gpu_run_resumes_bit_for_bit(tiny_run, stop_at, outputs, tmp_path_fact
     assert begun[0] == 4
     assert outputs(Path()) == outputs(unbroken)
     assert all(row["logprob_gap"] < 0.05 for row in rows[1:])
+
+
+def test_muon_resumes_to_the_weights_of_an_unbroken_run(tiny_run, stop_at):
+    def weights(run, **update):
+        return (tiny_run(run=run, update=update).model / "model.safetensors").read_bytes()
+
+    stop_at(2, run="broken", update={"optimizer": "muon"})
+    resumed = weights("broken", optimizer="muon")
+    assert resumed == weights("whole", optimizer="muon") != weights("adamw")

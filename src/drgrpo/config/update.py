@@ -31,16 +31,18 @@ class UpdateConfig(Section):
     """
     extremes: PositiveInt | None = None
     """Trains only on this many of each group's best completions, and as many of its worst."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`adamw`, or `muon` for the layers' matrices. Adapters and other weights always get AdamW."""
     learning_rate: PositiveFloat = 2e-6
-    """AdamW's learning rate. With LoRA, the default is ten times higher."""
+    """The learning rate. With LoRA, the default is ten times higher."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's weight decay. It applies to every trained weight."""
+    """Decoupled weight decay. It applies to every trained weight."""
     schedule: Literal["constant", "linear"] = "constant"
     """`constant`, or `linear`, which falls evenly toward 0 over `steps`."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps at the start over which the learning rate rises."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """AdamW's betas."""
+    """AdamW's betas. The first is also Muon's momentum."""
     epochs: Annotated[int, Field(gt=0, le=1000)] = 1
     """Passes over each rollout."""
     minibatches: Annotated[int, Field(gt=0, le=65_536)] = 1

@@ -25,6 +25,7 @@ from drgrpo.rollout.memory import Stretch
 from drgrpo.update.batches import MicroBatch, micro_batches
 from drgrpo.update.head import Head, Scored
 from drgrpo.update.losses import Objective
+from drgrpo.update.optimizers import Optimizer
 from drgrpo.update.passes import AutogradPass, FusedPass, Pass
 from drgrpo.update.plan import Passes
 from drgrpo.update.weights import Weights
@@ -56,14 +57,8 @@ class Updater:
         passes: Passes,
     ) -> None:
         self.weights, self.objective = weights, objective
-        config = self.config = objective.config
-        self.optimizer = torch.optim.AdamW(
-            weights.trained.values(),
-            config.learning_rate,
-            config.betas,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        self.config = objective.config
+        self.optimizer = Optimizer(weights.trained, objective.config)
         self._passes, self.micro_batch_tokens = passes, passes.tokens
         ops = reference
         if fused:
@@ -103,13 +98,7 @@ class Updater:
         if self._stretch is None:
             yield
             return
-        for each in self.weights.trained.values():
-            if not self.optimizer.state[each]:  # Adam would make these in the borrowed memory
-                moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
-                self.optimizer.state[each] = {
-                    "step": each.new_zeros((), dtype=torch.float32),
-                    **moments,
-                }
+        self.optimizer.allocate()  # or its state would lie in the borrowed memory
         gradient = self.weights.gradient
         with self._stretch.lent():
             gradient.untyped_storage().resize_(gradient.nbytes)
