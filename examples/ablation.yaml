@@ -2,6 +2,9 @@
 preset: gpu
 run: recipe
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+update:
+  optimizer: adamw
+  learning_rate: 2.5e-5
 train:
   max_minutes: 2
   # So that all the time goes to steps. Validation runs before the first and after the last.

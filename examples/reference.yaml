@@ -15,6 +15,7 @@ rollout:
   temperature: 0.8
   revisit: 0.5
 update:
+  optimizer: adamw
   learning_rate: 2.0e-5
   schedule: linear
   warmup_steps: 0

@@ -1,7 +1,7 @@
 """train.further: carries a finished run on to more steps.
 
-A finished run keeps its weights and its place in the data. It does not keep Adam's moments, which
-are twice the model's size, so they start again from zero as they do at step 1.
+A finished run keeps its weights and its place in the data. It does not keep the optimiser's
+moments, which are up to twice the model's size, so they start again from zero as at step 1.
 """
 
 import logging
