@@ -3,7 +3,7 @@
     python examples/estimate.py results/reference/24gb
 
 A step's floor is the least time that its bytes and products need. The given run shows how far
-above its floor drgrpo is on an H100, and each other card is taken to be as far above its own.
+above its floor drgrpo is on an H200, and each other card is taken to be as far above its own.
 """
 
 import sys
@@ -20,8 +20,8 @@ from drgrpo.model.shape import Shape
 from drgrpo.records.files import read_rows
 
 # As NVIDIA states them: bytes a second, and dense bf16 FLOPs a second with fp32 sums.
-H100 = Ceilings(3350e9, 989e12)
-CARDS = {"A10G": Ceilings(600e9, 70e12), "RTX 4090": Ceilings(1008e9, 165e12), "H100": H100}
+H200 = Ceilings(4800e9, 989e12)
+CARDS = {"A10G": Ceilings(600e9, 70e12), "RTX 4090": Ceilings(1008e9, 165e12), "H200": H200}
 TRAINED, QWEN = "SmolLM2-360M", "Qwen2.5-0.5B"
 PROMPT_TOKENS = {TRAINED: 70, QWEN: 110}  # on GSM8K. Qwen's has an instruction and a system turn.
 QWEN_WRITES = 310  # tokens, before training
@@ -41,7 +41,7 @@ def floor_seconds(model: str, length: float, card: Ceilings) -> float:
 def main(run: Path) -> None:
     steps = [row for row in read_rows(run / "train" / "metrics.jsonl") if row["step"]]
     length, seconds = fmean(row["length"] for row in steps), steps[-1]["seconds"] / len(steps)
-    ratio = seconds / floor_seconds(TRAINED, length, H100)
+    ratio = seconds / floor_seconds(TRAINED, length, H200)
     print(f"A step of {length:.0f} tokens a row took {seconds:.2f} s, {ratio:.1f} times its floor")
     for model, tokens in ((TRAINED, length), (QWEN, QWEN_WRITES)):
         for name, card in CARDS.items():
