@@ -46,3 +46,12 @@ def test_state_made_beforehand_is_what_a_step_would_make():
     for name in SHAPES:
         assert late.state[theirs[name]]
         torch.testing.assert_close(early.state[ours[name]], late.state[theirs[name]])
+
+
+def test_muon_stands_still_when_every_group_ties():
+    optimizer, weights = stepped(optimizer="muon")
+    before = weights[MATRIX].clone()
+    for weight in weights.values():
+        weight.grad.zero_()
+    optimizer.step()
+    assert torch.equal(weights[MATRIX], before)

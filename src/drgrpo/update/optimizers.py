@@ -45,5 +45,8 @@ class Optimizer(torch.optim.AdamW):
 
     def step(self, closure: None = None) -> Any:  # type: ignore[override]
         super().step()
-        self.muon.param_groups[0]["lr"] = MUON_FACTOR * self.param_groups[0]["lr"]
-        self.muon.step()
+        group = self.muon.param_groups[0]
+        # Muon's step has one size, so with no gradient it would follow old momentum at full pace.
+        if any(matrix.grad.any() for matrix in group["params"]):
+            group["lr"] = MUON_FACTOR * self.param_groups[0]["lr"]
+            self.muon.step()
