@@ -61,7 +61,7 @@ def test_resolved_values_outlast_new_defaults_until_the_model_or_data_changes(
 def test_another_model_gets_its_own_recipe_but_for_what_the_user_gave(idle):
     idle("prepare_data", **{"rollout.max_new_tokens": 512})  # which is also the preset's
     config = config_of(model="HuggingFaceTB/SmolLM2-360M-Instruct")
-    assert (config.update.learning_rate, config.rollout.max_new_tokens) == (2.5e-5, 512)
+    assert (config.update.learning_rate, config.rollout.max_new_tokens) == (3.5e-5, 512)
 
 
 def test_a_setting_that_is_newer_than_a_run_retrains_nothing(idle):
