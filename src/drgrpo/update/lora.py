@@ -16,7 +16,7 @@ from drgrpo.errors import UserError
 from drgrpo.model.adapter import ADAPTER_WEIGHTS, PREFIX, Adapter, Factors, write_adapter
 from drgrpo.model.decoder import Decoder
 from drgrpo.model.saving import save_chat_settings
-from drgrpo.update.weights import Weights, add_product_
+from drgrpo.update.weights import Weights, add_product_, is_layer_matrix
 
 
 class LoraWeights(Weights):
@@ -40,7 +40,7 @@ class LoraWeights(Weights):
         self._first_factors: dict[str, tuple[Tensor, Tensor]] = {}  # A and -B of the start model
         shapes: dict[str, tuple[int, int]] = {}
         for name, (weight, rows) in self.policy.places.items():
-            if ".layers." in name and weight.ndim == 2:
+            if is_layer_matrix(name, weight):
                 module, (outputs, inputs) = name.removesuffix(".weight"), weight[rows].shape
                 self._modules.setdefault(weight.requires_grad_(), []).append((module, rows))
                 shapes |= {f"{module}.lora_A": (rank, inputs), f"{module}.lora_B": (outputs, rank)}

@@ -1,12 +1,12 @@
 """AdamW for every trained weight, or Muon for the layers' matrices and AdamW for the rest."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from drgrpo.config.update import UpdateConfig
+from drgrpo.update.weights import is_layer_matrix
 
 # PyTorch sizes Muon's step at a fifth of its rate. With this, a weight moves by about our rate.
 MUON_FACTOR = 5
@@ -17,7 +17,7 @@ class Optimizer(torch.optim.AdamW):
 
     def __init__(self, trained: Mapping[str, Tensor], config: UpdateConfig) -> None:
         by_muon = config.optimizer == "muon" and not config.lora_rank
-        matrices = {n: w for n, w in trained.items() if by_muon and ".layers." in n and w.ndim == 2}
+        matrices = {n: w for n, w in trained.items() if by_muon and is_layer_matrix(n, w)}
         super().__init__(
             [weight for name, weight in trained.items() if name not in matrices],
             config.learning_rate,
@@ -43,7 +43,7 @@ class Optimizer(torch.optim.AdamW):
             if not (state := self.state[weight]):
                 state["momentum_buffer"] = torch.zeros_like(weight)
 
-    def step(self, closure: None = None) -> Any:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         super().step()
         group = self.muon.param_groups[0]
         # Muon's step has one size, so with no gradient it would follow old momentum at full pace.

@@ -99,6 +99,10 @@ class FullWeights(Weights):
             self.set(saved.get_tensor)
 
 
+def is_layer_matrix(name: str, weight: Tensor) -> bool:
+    return ".layers." in name and weight.ndim == 2
+
+
 def add_product_(total: Tensor, a: Tensor, b: Tensor, scale: float = 1) -> None:
     """cuBLAS adds its fp32 sums straight to an fp32 total."""
     if total.dtype == a.dtype:
