@@ -15,6 +15,7 @@ from drgrpo.config.bench import BenchConfig
 from drgrpo.model.loading import load_tokenizer
 from drgrpo.rewards.scoring import Rewards
 from drgrpo.rollout.decoding import Decoding
+from drgrpo.rollout.memory import Stretch
 
 
 def test_the_workload_is_the_examples_step(monkeypatch):
@@ -41,7 +42,11 @@ def test_our_step_is_checked_on_its_last_turns(caller, monkeypatch, broken):
             self._scheduler.pages.grow(np.array([row.slot]), np.array([len(row.tokens)]))
             row.cached = len(row.tokens)
 
+        def take(self, unwritten=Stretch.take):
+            return unwritten(self).zero_()  # or what is read in their place may be NaN
+
         monkeypatch.setattr(Decoding, "extend", extend)
+        monkeypatch.setattr(Stretch, "take", take)
     config = Config(bench=BenchConfig(tools_model=caller, repeats=1))
     (timing,) = ladder.make_timings(config, [("drgrpo_trainer", "tools")])
     timing.task = timing.task.model_copy(update={"per_step": 2, "group_size": 4})
