@@ -1,11 +1,13 @@
 """Real workers, whose systems are stand-ins that need no torch."""
 
+import subprocess
 import sys
 from itertools import combinations
 
 import pytest
 
 from drgrpo.bench import processes
+from drgrpo.bench.systems import SYSTEMS
 from drgrpo.bench.timing import Task, Timing
 from drgrpo.config.bench import BenchConfig
 
@@ -92,3 +94,14 @@ def test_a_system_with_no_room_alone_is_skipped(run, behaviour, cause):
     result = run(drgrpo_step=behaviour)["drgrpo_step"]
     assert result.faults == []
     assert cause in result.skipped
+
+
+def test_vllms_systems_load_in_its_own_environment():
+    """There, drgrpo is installed with --no-deps, and vLLM and TRL bring all but these."""
+    absent = dict.fromkeys(["chardet", "matplotlib", "scipy", "snakemake", "wandb"])
+    code = f"import pkgutil, sys; sys.modules.update({absent})"
+    for system in SYSTEMS.values():
+        if "vllm" in system.needs:
+            code += f"; pkgutil.resolve_name('drgrpo.bench.{system.function}')"
+    assert "trl_vllm" in code
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)

@@ -4,8 +4,6 @@ import gzip
 import re
 from pathlib import Path
 
-import chardet
-
 from drgrpo.data import limits
 from drgrpo.errors import UserError
 
@@ -15,6 +13,8 @@ WINDOWS = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1257", "gb18030"
 
 def read_text(path: Path, encoding: str | None) -> str:
     """The file's text, with no byte order mark and with every line ending as a line feed."""
+    import chardet  # here, as vLLM's environment imports this module and lacks chardet
+
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         raw = file.read(limits.MAX_BYTES + 1)
     limits.check_size(path, size=len(raw))
