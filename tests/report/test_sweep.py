@@ -186,8 +186,13 @@ def test_a_mistake_in_a_sweep_is_found_before_any_run(varied, message):
         [load_config(each.overrides) for each in variants(load_config({"sweep": varied}), "sweep")]
 
 
-def test_a_long_curve_is_averaged_over_stretches_and_a_short_seed_drops_out():
-    long = [{"step": step, "x": step} for step in range(1, 81)]
-    steps, seeds = across_seeds([long, long[:2]], "x")
-    assert steps == list(range(2, 81, 2))
-    assert seeds[:2] == [[1.5, 1.5], [3.5]]
+def test_a_long_curve_is_averaged_over_stretches():
+    long = [{"step": step, "x": 2 * step} for step in range(1, 81)]
+    steps, seeds = across_seeds([long, long], "x")
+    assert (len(steps), steps[:2], seeds[:2]) == (40, [1.5, 3.5], [[3, 3], [7, 7]])
+    assert across_seeds([long], "never logged") == ([], [])
+
+
+def test_seeds_that_end_at_different_steps_share_their_last_point():
+    runs = [[{"step": 0, "x": 1}, {"step": end, "x": x}] for end, x in ((66, 5), (70, 3))]
+    assert across_seeds(runs, "x") == ([0, 68], [[1, 1], [5, 3]])

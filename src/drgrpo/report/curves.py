@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -46,13 +47,15 @@ def plot_curves(curves: dict[str, list[Metrics]], path: Path, graded: bool, rewa
     figure.savefig(path, dpi=130)
 
 
-def across_seeds(runs: list[Metrics], name: str) -> tuple[list[int], list[list[float]]]:
-    """Steps, and each seed's value there. Long runs are averaged over stretches of steps."""
-    logged = sorted({row["step"] for rows in runs for row in rows if name in row})
-    width = max(1, -(-len(logged) // MOST_POINTS))
-    stretches = [logged[start : start + width] for start in range(0, len(logged), width)]
-    seeds = [{row["step"]: row[name] for row in rows if name in row} for rows in runs]
-    return [stretch[-1] for stretch in stretches], [
-        [fmean(found) for seed in seeds if (found := [seed[s] for s in stretch if s in seed])]
-        for stretch in stretches
-    ]
+def across_seeds(runs: list[Metrics], name: str) -> tuple[list[float], list[list[float]]]:
+    """Steps, and each seed's value there.
+
+    A time limit ends seeds at different steps, so each is averaged over as many stretches.
+    """
+    logged = [[(row["step"], row[name]) for row in rows if name in row] for rows in runs]
+    if not (seeds := [np.array(seed, float) for seed in logged if seed]):
+        return [], []
+    points = min(MOST_POINTS, *map(len, seeds))
+    means = [[part.mean(axis=0) for part in np.array_split(seed, points)] for seed in seeds]
+    steps, values = np.transpose(means)
+    return steps.mean(axis=1).tolist(), values.tolist()
