@@ -156,6 +156,13 @@ def test_systems_warm_together_only_as_far_as_they_fit(free_gib, most, sizes):
     assert [len(wave) for wave in processes.waves(timings, free_gib, most)] == sizes
 
 
+def test_vllm_is_waited_for_in_as_few_waves_as_fit():
+    pairs = [("trl", "wide"), ("trl", "small"), ("trl_vllm", "small"), ("vllm", "wide")]
+    timings = [Timing(system=system, task=tiny_task(name)) for system, name in pairs]
+    waves = [[timing.system for timing in wave] for wave in processes.waves(timings, 78, 16)]
+    assert waves == [["trl_vllm", "vllm", "trl"], ["trl"]]
+
+
 @pytest.mark.parametrize("stage", [MICRO, BASELINE, FUSED])
 def test_a_default_stage_warms_in_one_wave_on_an_h200(stage):
     timings = ladder.make_timings(Config(), selected(stage, BenchConfig()))

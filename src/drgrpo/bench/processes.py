@@ -40,8 +40,11 @@ def run(timings: Sequence[Timing], folder: Path) -> dict[str, Result]:
 
 
 def waves(timings: Sequence[Timing], free_gib: float, most: int) -> Iterator[list[Timing]]:
-    """Groups that fit the machine together. A timing that may be too large is tried alone."""
-    waiting = sorted(timings, key=_gib, reverse=True)
+    """Groups that fit the machine together. A timing that may be too large is tried alone.
+
+    vLLM takes over a minute to start, so its timings are grouped first.
+    """
+    waiting = sorted(timings, key=lambda timing: (_uses_vllm(timing), _gib(timing)), reverse=True)
     while waiting:
         wave = [waiting.pop(0)]
         for timing in list(waiting):
@@ -114,11 +117,15 @@ def _result(timing: Timing, folder: Path, status: int) -> Result:
 
 def _python(timing: Timing) -> str:
     """vLLM pins other versions of our dependencies, so it may have an environment of its own."""
-    if "vllm" not in SYSTEMS[timing.system].needs or timing.settings.vllm_python is None:
+    if not _uses_vllm(timing) or timing.settings.vllm_python is None:
         return sys.executable
     if found := shutil.which(Path(timing.settings.vllm_python).expanduser()):
         return str(found)
     raise UserError(f"bench.vllm_python={timing.settings.vllm_python}: there is no such program.")
+
+
+def _uses_vllm(timing: Timing) -> bool:
+    return "vllm" in SYSTEMS[timing.system].needs
 
 
 def _gib(timing: Timing) -> int:
