@@ -59,7 +59,7 @@ def test_the_page_needs_no_other_file(run):
 @pytest.fixture(scope="module")
 def fullest_page():
     """Of a run with every workload and peer."""
-    folder = Path(__file__).parents[2] / "results/reference/seed1"
+    folder = Path(__file__).parents[2] / "results/reference/article"
     return render(Results(folder, read_run(folder)), max(PAGE_COMPLETIONS))
 
 
