@@ -101,7 +101,7 @@ def test_vllms_systems_load_in_its_own_environment():
     absent = dict.fromkeys(["chardet", "matplotlib", "scipy", "snakemake", "wandb"])
     code = f"import pkgutil, sys; sys.modules.update({absent})"
     for system in SYSTEMS.values():
-        if "vllm" in system.needs:
+        if system.uses_vllm:
             code += f"; pkgutil.resolve_name('drgrpo.bench.{system.function}')"
     assert "trl_vllm" in code
     subprocess.run([sys.executable, "-P", "-c", code], check=True)

@@ -44,7 +44,7 @@ def waves(timings: Sequence[Timing], free_gib: float, most: int) -> Iterator[lis
 
     vLLM takes over a minute to start, so its timings are grouped first.
     """
-    waiting = sorted(timings, key=lambda timing: (_uses_vllm(timing), _gib(timing)), reverse=True)
+    waiting = sorted(timings, key=lambda it: (SYSTEMS[it.system].uses_vllm, _gib(it)), reverse=True)
     while waiting:
         wave = [waiting.pop(0)]
         for timing in list(waiting):
@@ -117,15 +117,11 @@ def _result(timing: Timing, folder: Path, status: int) -> Result:
 
 def _python(timing: Timing) -> str:
     """vLLM pins other versions of our dependencies, so it may have an environment of its own."""
-    if not _uses_vllm(timing) or timing.settings.vllm_python is None:
+    if not SYSTEMS[timing.system].uses_vllm or timing.settings.vllm_python is None:
         return sys.executable
     if found := shutil.which(Path(timing.settings.vllm_python).expanduser()):
         return str(found)
     raise UserError(f"bench.vllm_python={timing.settings.vllm_python}: there is no such program.")
-
-
-def _uses_vllm(timing: Timing) -> bool:
-    return "vllm" in SYSTEMS[timing.system].needs
 
 
 def _gib(timing: Timing) -> int:

@@ -106,12 +106,12 @@ def _no_kernels(config: Config, stage: str) -> str | None:
     return None
 
 
-def _absent(system: str, config: Config) -> str | None:
-    needs = SYSTEMS[system].needs
-    if "vllm" in needs and config.bench.vllm_python:
+def _absent(name: str, config: Config) -> str | None:
+    system = SYSTEMS[name]
+    if system.uses_vllm and config.bench.vllm_python:
         return None
-    if "vllm" in needs and not find_spec("vllm"):
+    if system.uses_vllm and not find_spec("vllm"):
         return "vLLM is not installed, so give it an environment and set bench.vllm_python"
-    if "trl" in needs and not find_spec("trl"):
+    if "trl" in system.needs and not find_spec("trl"):
         return "TRL is not installed, so run pip install -e '.[trl]' in the checkout"
     return None

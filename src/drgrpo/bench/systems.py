@@ -69,6 +69,10 @@ class System(NamedTuple):
     environment: Mapping[str, str] = {}
     least_samples: int = 1
 
+    @property
+    def uses_vllm(self) -> bool:
+        return "vllm" in self.needs
+
 
 class Pair(NamedTuple):
     system: str
