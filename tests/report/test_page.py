@@ -59,8 +59,9 @@ def test_the_page_needs_no_other_file(run):
 @pytest.fixture(scope="module")
 def fullest_page():
     """Of a run with every workload and peer."""
-    folder = Path(__file__).parents[2] / "results/reference/article"
-    return render(Results(folder, read_run(folder)), max(PAGE_COMPLETIONS))
+    folder = Path(__file__).parents[2] / "results/reference"
+    records = read_run(folder / "article") | read_run(folder)
+    return render(Results(folder, records), max(PAGE_COMPLETIONS))
 
 
 def test_the_fullest_page_fits_in_an_export(fullest_page):
